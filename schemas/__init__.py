@@ -1,0 +1,36 @@
+"""The errors, and the items that pass between nodes."""
+
+from tokenloom.schemas.batch import Batch, BatchInfo
+from tokenloom.schemas.errors import (
+    DataError,
+    FileError,
+    OptionError,
+    ReadError,
+    RecordError,
+    SchemaError,
+    StateError,
+    TokenloomError,
+)
+from tokenloom.schemas.files import Origin
+from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records, Row, RowBlock, Step
+
+__all__ = [
+    "Batch",
+    "BatchInfo",
+    "Chunk",
+    "DataError",
+    "Documents",
+    "FileError",
+    "OptionError",
+    "Origin",
+    "RawRecords",
+    "ReadError",
+    "RecordError",
+    "Records",
+    "Row",
+    "RowBlock",
+    "SchemaError",
+    "StateError",
+    "Step",
+    "TokenloomError",
+]

@@ -1,0 +1,185 @@
+"""The items that pass between nodes, in the order of a graph. A node never changes an item that it was given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, InstanceOf, NonNegativeInt, model_validator
+
+from tokenloom.schemas.checks import CHECK_INSTANCES, Flags, Ids, Offsets
+from tokenloom.schemas.files import DataFile, Place
+
+
+class Item:
+    __slots__ = ()
+    __pydantic_config__: ClassVar[ConfigDict] = CHECK_INSTANCES
+
+
+def _one_each(origins: Sequence[Place], **columns: Sequence[Any] | None) -> None:
+    for name, column in columns.items():
+        if column is not None and len(column) != len(origins):
+            raise ValueError(f"has {len(column)} {name} for {len(origins)} origins")
+
+
+def offsets_of(lengths: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.int64]:
+    """Where each of some runs starts when they are joined, and then where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@dataclass(slots=True)
+class Chunk(Item):
+    """Consecutive bytes of a file."""
+
+    data: bytes
+    file: InstanceOf[DataFile]
+
+
+@dataclass(slots=True)
+class Places(Item):
+    """A block of records that are chosen but not yet fetched."""
+
+    origins: InstanceOf[list[Place]]
+    epoch: NonNegativeInt = 0
+
+
+@dataclass(slots=True)
+class RawRecords(Item):
+    """A block of records as read: `bytes` of JSON, or the values of a format that needs no parsing."""
+
+    values: InstanceOf[list[Any]]
+    origins: InstanceOf[list[Place]]
+    sizes: InstanceOf[list[int]]
+    """Each record's bytes, which count toward the shuffle window."""
+    epoch: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _one_each(self.origins, values=self.values, sizes=self.sizes)
+        return self
+
+    def take(self, indices: Sequence[int]) -> "RawRecords":
+        values, origins, sizes = self.values, self.origins, self.sizes
+        return RawRecords(
+            [values[i] for i in indices], [origins[i] for i in indices], [sizes[i] for i in indices], self.epoch
+        )
+
+
+@dataclass(slots=True)
+class Records(Item):
+    """A block of parsed records."""
+
+    values: InstanceOf[list[Any]]
+    origins: InstanceOf[list[Place]]
+    epoch: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _one_each(self.origins, values=self.values)
+        return self
+
+
+@dataclass(slots=True)
+class Documents(Item):
+    """A block of tokenized documents: document i is `ids[offsets[i]:offsets[i + 1]]`, and none is empty."""
+
+    ids: Ids
+    offsets: Offsets
+    origins: InstanceOf[list[Place]]
+    epoch: NonNegativeInt = 0
+    loss: Flags | None = None
+    """Whether each token is a target. None means all are."""
+    extras: InstanceOf[list[dict[str, Any]]] | None = None
+    """Each document's other fields, such as its "id"."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _one_each(self.origins, extras=self.extras)
+        offsets = self.offsets
+        if len(offsets) != len(self.origins) + 1 or offsets[0] != 0 or offsets[-1] != len(self.ids):
+            raise ValueError("offsets must run from 0 to len(ids), with one more entry than origins")
+        if (offsets[1:] <= offsets[:-1]).any():
+            raise ValueError("offsets must rise: no document may be empty")
+        if self.loss is not None and len(self.loss) != len(self.ids):
+            raise ValueError("loss must have one flag for each id")
+        return self
+
+    def since(self, document: int) -> "Documents":
+        """This block without the documents before that one."""
+        start = self.offsets[document]
+        return Documents(
+            self.ids[start:],
+            self.offsets[document:] - start,
+            self.origins[document:],
+            self.epoch,
+            None if self.loss is None else self.loss[start:],
+            None if self.extras is None else self.extras[document:],
+        )
+
+    @staticmethod
+    def join(blocks: Sequence["Documents"]) -> "Documents":
+        blocks = [block for block in blocks if block.origins] or blocks[:1]
+        if len(blocks) == 1:
+            return blocks[0]
+        starts = offsets_of([len(block.ids) for block in blocks])
+        offsets = [block.offsets[:-1] + start for block, start in zip(blocks, starts, strict=False)]
+        losses = [block.loss for block in blocks if block.loss is not None]
+        extras = [block.extras for block in blocks if block.extras is not None]
+        return Documents(
+            np.concatenate([block.ids for block in blocks]),
+            np.concatenate([*offsets, starts[-1:]]),
+            list(chain.from_iterable(block.origins for block in blocks)),
+            blocks[0].epoch,
+            np.concatenate(losses) if losses else None,
+            list(chain.from_iterable(extras)) if extras else None,
+        )
+
+
+@dataclass(slots=True)
+class Row(Item):
+    """What will be one row of a batch. Its arrays may be views of a block, so they are read-only."""
+
+    fields: InstanceOf[dict[str, Any]]
+    """Unpadded arrays and other values by name. "id", if present, goes to `batch.info.ids`."""
+    origins: InstanceOf[list[Place]]
+    tokens: NonNegativeInt = 0
+    """How many tokens it adds to its source's count."""
+    epoch: NonNegativeInt = 0
+    offset: NonNegativeInt = 0
+    """Where it starts in its first record, which tells apart the rows of one record."""
+    filler: bool = False
+    """Whether it only keeps the ranks in step, and so has no loss."""
+
+    def with_fields(self, fields: dict[str, Any]) -> "Row":
+        return Row(fields, self.origins, self.tokens, self.epoch, self.offset, self.filler)
+
+    def as_filler(self) -> "Row":
+        return replace(self, filler=True)
+
+
+@dataclass(slots=True)
+class RowBlock(Item):
+    """A block of rows, from a node that makes rows of records without packing them."""
+
+    rows: list[Row]
+    epoch: NonNegativeInt = 0
+
+
+@dataclass(slots=True)
+class Step(Item):
+    """One rank's rows of one global batch."""
+
+    rows: InstanceOf[list[Row]]
+    global_rows: InstanceOf[list[int]]
+    """Each row's number in the stream, or -1 for a filler that has none."""
+    number: NonNegativeInt
+    epoch: NonNegativeInt
+    after: InstanceOf[dict[str, Any]]
+    """Where the stream stands once this step is consumed."""
+
+    def with_rows(self, rows: list[Row]) -> "Step":
+        return Step(rows, self.global_rows, self.number, self.epoch, self.after)

@@ -1,0 +1,1 @@
+"""Each graph's options, with their defaults and documentation."""

@@ -1,0 +1,138 @@
+"""The options of every graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+)
+from pydantic.json_schema import SkipJsonSchema
+
+from tokenloom.schemas.errors import OptionError
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+FREE = "free"
+"""Marks an option that does not shape the stream, so a state need not agree on it."""
+PATH = "path"
+"""Marks an option that holds paths, which in a recipe are relative to its file."""
+PER_SOURCE = "per source"
+"""Marks an option that a source of a mix may set for itself."""
+
+Paths = Annotated[Any, FREE, PATH, WithJsonSchema({"type": ["string", "array", "object", "null"]})]
+Probability = Annotated[float, Field(ge=0, le=1)]
+RecordFunction = Annotated[SkipJsonSchema[Callable[[Any], Any] | None], FREE, PER_SOURCE]
+_ONE_OR_MANY = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How files are found and read."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    storage_options: Annotated[dict[str, Any] | None, FREE, PER_SOURCE] = None
+    """Passed to fsspec: credentials, an endpoint."""
+    dataset_split: Annotated[str, PER_SOURCE] = "train"
+    """The split to read from a saved DatasetDict."""
+    text_unit: Annotated[Literal["line", "paragraph", "file"], PER_SOURCE] = "line"
+    """What makes one record in a plain text file."""
+    token_dtype: Annotated[Literal["uint8", "uint16", "int16", "uint32", "int32", "int64"] | None, PER_SOURCE] = None
+    """The type of the ids in a flat .bin file."""
+    max_record_bytes: Annotated[PositiveInt, FREE] = 256 * MIB
+    """The largest record."""
+    max_json_depth: Annotated[int, Field(ge=1, le=800), FREE] = 128
+    """The deepest nesting in a JSON record."""
+    max_json_bytes: Annotated[PositiveInt, FREE] = 2 * GIB
+    """The largest JSON array or object, which has to be read whole."""
+    max_shard_bytes: Annotated[PositiveInt, FREE] = 4 * GIB
+    """The largest shard, once decompressed."""
+    read_timeout: Annotated[PositiveFloat, FREE] = 60.0
+    """Seconds after which one remote read counts as stalled."""
+    retry_seconds: Annotated[NonNegativeFloat, FREE] = 300.0
+    """How long a failing read is retried."""
+    cache_dir: Paths = None
+    """Where remote or compressed shards are kept for random access. By default, in the user's cache folder."""
+    cache_bytes: Annotated[PositiveInt, FREE] = 32 * GIB
+    """The most that the cache holds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ReadOptions):
+    """The options of every graph."""
+
+    data: Paths = field(kw_only=False)
+    """A path, folder, glob or fsspec URL; a list of them; or a mix: {"web": {"data": ..., "weight": 0.7}, ...}."""
+    tokenizer: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "null"]})] = None
+    """A hub name, a folder or a loaded tokenizer, which is never modified."""
+    batch_size: Annotated[PositiveInt, FREE]
+    """Rows per rank."""
+    seed: int = 0
+    """The seed of the shuffle and of random masks."""
+    shuffle: bool = True
+    """Without it, files come in natural order and records in file order."""
+    shuffle_window: PositiveInt = 256 * MIB
+    """Raw record bytes held for shuffling, shared out over all lanes and sources."""
+    repeat: bool = False
+    """Endless, or else one epoch per iter()."""
+    drop_last: Annotated[bool, FREE] = False
+    """Drop an epoch's short last step. Otherwise a rank that it leaves with no row gets a filler."""
+    holdout: Annotated[NonNegativeInt, PER_SOURCE] = 0
+    """How many leading records of each file are kept for subset="validation"."""
+    subset: Literal["train", "validation"] = "train"
+    """Which side of the holdout to read."""
+    epoch_size: PositiveInt | None = None
+    """End each epoch after this many rows, over all ranks."""
+    allow_changes: Annotated[tuple[Literal["weights", "sources"], ...], _ONE_OR_MANY, FREE] = ()
+    """Let a loaded state differ in these."""
+    rank: Annotated[NonNegativeInt | None, FREE] = None
+    """The data-parallel rank. By default from torch.distributed, else torchrun's variables, else 0."""
+    world_size: Annotated[PositiveInt | None, FREE] = None
+    """The number of data-parallel ranks, found as `rank` is."""
+    mesh: Annotated[SkipJsonSchema[Any], FREE] = None
+    """The data-parallel submesh, so that tensor- and context-parallel peers get the same batch."""
+    lanes: PositiveInt | None = None
+    """Independent chains that make the stream: 8 when endless and shuffled, else 1."""
+    workers: Annotated[NonNegativeInt | None, FREE] = None
+    """Threads that parse, tokenize and decode. By default from the cores and local ranks; 0 uses none."""
+    prefetch: Annotated[NonNegativeInt | None, FREE] = None
+    """Batches held ready by a background thread; 0 makes them in the caller's thread."""
+    device: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "integer", "null"]})] = None
+    """Pin batches and copy them there ahead of use."""
+    filter: RecordFunction = None
+    """Keeps the parsed records for which it is true."""
+    transform: RecordFunction = None
+    """Replaces each parsed record that the filter kept."""
+    on_error: Annotated[Literal["raise", "skip"], FREE] = "raise"
+    """What a bad record does. "skip" logs and counts it."""
+    max_errors: Annotated[NonNegativeInt, FREE] = 1000
+    """The most distinct bad records that one loader skips before it raises."""
+    special_tokens: Literal["text", "parse"] = "text"
+    """Whether a special token's spelling inside the data stays text or becomes that token."""
+    engine: Annotated[Literal["auto", "reference"], FREE] = "auto"
+    """With "auto", the fast engine where it gives the same ids; with "reference", Hugging Face's alone."""
+    validate: Annotated[bool, FREE] = True
+    """Check items against their schemas between nodes."""
+
+    def __post_init__(self) -> None:
+        if self.subset == "validation" and not self.holdout and not isinstance(self.data, dict):
+            raise OptionError('subset="validation" reads the held-out records. Pass the holdout used for training.')
+        if (self.lanes or 1) > 1 and not self.endless:
+            raise OptionError(f"lanes={self.lanes} needs repeat=True and no epoch_size: a finite graph has one lane.")
+
+    @property
+    def endless(self) -> bool:
+        return self.repeat and self.epoch_size is None
+
+    @property
+    def lane_count(self) -> int:
+        return self.lanes or (8 if self.endless and self.shuffle else 1)

@@ -1,0 +1,55 @@
+"""Checking the options of a call, with messages that say what would be right."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import ReadOptions
+
+OptionsT = TypeVar("OptionsT", bound=ReadOptions)
+
+
+adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def parse_options(schema: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
+    try:
+        options: OptionsT = adapter(schema).validate_python(dict(given))
+    except ValidationError as error:
+        faults = error.errors()
+        # A misspelt name also shows up as a missing one, which would only confuse.
+        misspelt = [fault for fault in faults if fault["type"] == "unexpected_keyword_argument"]
+        raise OptionError(" ".join(_explain(schema, fault) for fault in misspelt or faults)) from None
+    return options
+
+
+def values_of(options: ReadOptions) -> dict[str, Any]:
+    return {field.name: getattr(options, field.name) for field in fields(options)}
+
+
+def marked(schema: type[ReadOptions], mark: str) -> frozenset[str]:
+    """The names of the options that carry this mark."""
+    return frozenset(field.name for field in fields(schema) if mark in getattr(field.type, "__metadata__", ()))
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """A message for a misspelt name that lists the right ones."""
+    names = sorted(known)
+    guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), names, n=1))
+    return f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(names)}."
+
+
+def _explain(schema: type[ReadOptions], fault: ErrorDetails) -> str:
+    name = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "unexpected_keyword_argument" and len(fault["loc"]) == 1:
+        return unknown("option", name, (field.name for field in fields(schema)))
+    if fault["type"] == "missing":
+        return f"The option {name} is required."
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{name}={fault['input']!r}: {message.rstrip('.')}." if name else message

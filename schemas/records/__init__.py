@@ -1,0 +1,1 @@
+"""What each graph expects of a record in the user's data."""

@@ -1,0 +1,61 @@
+"""A loader's saved state: a flat dict of JSON strings, with one header and one entry for each lane."""
+
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+STATE_VERSION = 1
+HEADER_KEY = "header"
+LANE_PREFIX = "lane_"
+
+
+class SourcePrint(BaseModel):
+    """What must stay the same about a source for its cursors to stay valid."""
+
+    digest: str
+    """Of its files' relative paths and sizes."""
+    files: NonNegativeInt
+    size: NonNegativeInt
+    listing: dict[str, int] | None
+    """Each file's size, where they are few, so that a refusal can name the file."""
+    options: dict[str, Any]
+    """Those that it sets for itself."""
+    weight: float | None
+    active: bool = True
+    """False once it has left the mix. Its cursors are kept."""
+
+
+class Fingerprint(BaseModel):
+    graph: str
+    options: dict[str, Any]
+    tokenizer: str | None
+    sources: dict[str, SourcePrint]
+
+
+class Header(BaseModel):
+    """The same on all ranks."""
+
+    version: int = STATE_VERSION
+    epoch: NonNegativeInt
+    step: NonNegativeInt
+    row: NonNegativeInt
+    epoch_row: NonNegativeInt
+    lanes: PositiveInt
+    fingerprint: Fingerprint
+    kept: dict[str, Any]
+    """Values that a graph works out once, such as a mean over the data."""
+
+
+class SourceTally(BaseModel):
+    rows: NonNegativeInt
+    tokens: NonNegativeInt
+    epochs: NonNegativeInt
+    counts: dict[str, int]
+
+
+class LaneEntry(BaseModel):
+    header: str
+    """A digest of the header that it was saved with."""
+    chain: dict[str, Any] | None
+    tallies: dict[str, SourceTally]
+    counts: dict[str, int]
