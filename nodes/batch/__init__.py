@@ -1,0 +1,1 @@
+"""From a step's rows to tensors on the device."""

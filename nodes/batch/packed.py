@@ -1,0 +1,62 @@
+"""The labels and positions of packed rows."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from torchdata.nodes import BaseNode
+
+from tokenloom.nodes.batch.collate import Collate, padded
+from tokenloom.schemas.batch import IGNORE_INDEX
+from tokenloom.schemas.items import Row, Step
+
+
+class LabelPacked(Collate):
+    """Padding is one more piece, without loss.
+
+    With `isolate`, positions restart at each piece and its first token is no target. transformers then attends within
+    pieces only if there is no attention_mask and `use_cache` is False, so the batch is made that way.
+    """
+
+    def __init__(
+        self,
+        source: BaseNode[Step],
+        seq_len: int,
+        pad_id: int,
+        *,
+        isolate: bool = True,
+        cu_seqlens: bool = False,
+        shift_labels: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+    ) -> None:
+        super().__init__(source)
+        self._seq_len, self._pad_id, self.ignore_index = seq_len, pad_id, ignore_index
+        self._isolate, self._cu_seqlens, self._shift_labels = isolate, cu_seqlens, shift_labels
+        self._positions = np.arange(seq_len)
+
+    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+        width, ignore = self._seq_len, self.ignore_index
+        ids = padded([row.fields["input_ids"] for row in rows], self._pad_id, width)
+        labels = ids.copy()
+        pieces: list[int] = []
+        for number, row in enumerate(rows):
+            fields = row.fields
+            length = 0 if row.filler else len(fields["input_ids"])
+            if length < width:
+                labels[number, length:] = ignore
+            if "loss" in fields:
+                labels[number, : len(fields["loss"])][~fields["loss"]] = ignore
+            room = width - len(fields["input_ids"])
+            pieces += ([*fields["pieces"], room] if room else fields["pieces"]) if self._isolate else [width]
+        edges = list(accumulate(pieces, initial=0))
+        positions = np.concatenate([self._positions[:length] for length in pieces]).reshape(ids.shape)
+        batch: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        if self._isolate:
+            labels.put(edges[:-1], ignore)
+            batch["use_cache"] = False
+        if self._cu_seqlens:
+            batch |= {f"cu_seq_lens_{side}": np.array(edges, np.int32) for side in "qk"}
+            batch |= {f"max_length_{side}": max(pieces) for side in "qk"}
+        if self._shift_labels:
+            batch["shift_labels"] = np.concatenate([labels[:, 1:], np.full((len(rows), 1), ignore)], axis=1)
+        return batch

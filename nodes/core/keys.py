@@ -1,0 +1,58 @@
+"""Keyed randomness. It depends on no generator's state and on no library's version, so streams never drift."""
+
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.schemas.items import Row
+
+Integers = NDArray[np.integer[Any]]
+
+
+def key_of(*parts: int | str) -> int:
+    return int.from_bytes(blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8).digest())
+
+
+def row_key(seed: int, purpose: str, row: Row) -> int:
+    """A key that follows a row to any rank and batch, and is new in each epoch."""
+    file, position = row.origins[0]
+    return key_of(seed, purpose, file.source, row.epoch, file.name, position, row.offset)
+
+
+def hashes(key: int, values: Integers) -> NDArray[np.uint64]:
+    """SplitMix64 (Steele, Lea and Flood, 2014) of each value. Distinct values give distinct hashes."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    result: NDArray[np.uint64] = mixed ^ (mixed >> np.uint64(31))
+    return result
+
+
+def uniform(key: int, values: Integers) -> NDArray[np.float64]:
+    """A number in [0, 1) for each value."""
+    return (hashes(key, values) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def permutation(key: int, size: int) -> NDArray[np.intp]:
+    return np.argsort(hashes(key, np.arange(size)))
+
+
+def permuted(key: int, size: int, indices: Integers) -> NDArray[np.int64]:
+    """Some entries of a permutation of range(size), which may be too large to hold."""
+    if size <= 4096:
+        return permutation(key, size)[indices].astype(np.int64)
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = hashes(key, np.arange(4)).tolist()
+    values = indices.astype(np.uint64)
+    outside = np.arange(len(values))
+    # A Feistel network permutes a power of four. Walking on from results past `size` keeps it a permutation.
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (hashes(round_key, right) & mask)
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)

@@ -1,0 +1,97 @@
+"""The base of all nodes, and of those that keep no state."""
+
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from torchdata.nodes import BaseNode
+
+from tokenloom.schemas.checks import check_item
+from tokenloom.schemas.errors import SchemaError
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+State = dict[str, Any]
+
+
+class Node(BaseNode[Out]):
+    """A torchdata node that declares its items' schemas. Its state is JSON, and is never changed once given out."""
+
+    gives: type | None = None
+    """The schema of its items. None means that it passes on whatever it takes."""
+    validate = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def checked(self, item: Out) -> Out:
+        if self.validate and self.gives is not None:
+            check_item(self.gives, item, self)
+        return item
+
+
+class Stage(Node[Out], Generic[In, Out]):
+    """A node that draws on one other. Unless a subclass adds to it, its state is its source's."""
+
+    takes: type | tuple[type, ...] | None = None
+    """The schema or schemas that it accepts. None means any."""
+
+    def __init__(self, source: BaseNode[In]) -> None:
+        super().__init__()
+        self.source = source
+        offered = getattr(source, "gives", None)
+        self._accepts = self.takes if isinstance(self.takes, tuple) else (self.takes,) if self.takes else ()
+        if offered and self._accepts and not issubclass(offered, self._accepts):
+            raise SchemaError(
+                f"{type(self).__name__} takes {' or '.join(schema.__name__ for schema in self._accepts)}, but "
+                f"{type(source).__name__} gives {offered.__name__}. Put a node between them that converts it."
+            )
+        self.gives = self.gives or offered
+        self._source_is_unchecked = offered is None and bool(self._accepts)
+
+    def pull(self) -> In:
+        """The source's next item."""
+        item: In = next(self.source)
+        if self._source_is_unchecked and self.validate:
+            schema = next((schema for schema in self._accepts if isinstance(item, schema)), self._accepts[0])
+            check_item(schema, item, self.source)
+        return item
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        source_state = self.restore(initial_state)  # It may replace the source.
+        self.source.reset(source_state)
+
+    def restore(self, state: State | None) -> State | None:
+        """Set this node's own fields from a state, or to their start for None, and return its source's state."""
+        return state
+
+    def get_state(self) -> State:
+        state: State = self.source.state_dict()
+        return state
+
+
+class Map(Stage[In, Out]):
+    """A node that turns each item into one other. `apply` keeps nothing between calls, so workers can run it."""
+
+    costly = True
+    """Whether it is worth a trip to a worker thread."""
+
+    def apply(self, item: In) -> Out:
+        raise NotImplementedError
+
+    def run(self, item: In) -> Out:
+        try:
+            return self.checked(self.apply(item))
+        except StopIteration as error:
+            # Left alone it would pass for the end of the data.
+            raise RuntimeError(f"A function in {type(self).__name__} raised StopIteration.") from error
+
+    def next(self) -> Out:
+        return self.run(self.pull())
+
+
+def upstream(node: BaseNode[Any] | None) -> Iterator[BaseNode[Any]]:
+    """A node and those that it draws on, from last to first."""
+    while isinstance(node, BaseNode):
+        yield node
+        node = getattr(node, "source", None)

@@ -1,0 +1,137 @@
+"""The one way in which a node buffers: its state is a position, never the data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchdata.nodes import BaseNode
+
+from tokenloom.nodes.core.node import In, Out, Stage, State
+from tokenloom.nodes.core.threads import stop_if_cancelled
+from tokenloom.schemas.errors import StateError
+
+
+class Window(Stage[In, Out]):
+    """Gathers `wanted` units of its source's items, cuts them into outputs, and serves those.
+
+    The state is the source's state from before the window, the units of its first item that the window before used,
+    and the number of outputs served. Restoring gathers and cuts that window again.
+    """
+
+    within_epoch = False
+    """Whether a window closes where its items' epoch changes."""
+    mark: Any = 0
+    """A JSON value (so no tuple) that `cut` may replace to tell the next window something, such as a line number."""
+
+    def __init__(self, source: BaseNode[In], wanted: int) -> None:
+        super().__init__(source)
+        self.wanted = wanted
+        self._first_mark = self.mark
+        self._outputs: Sequence[Out] = ()
+        self._served = 0
+
+    def size(self, item: In) -> int:
+        """How many units an item holds."""
+        return 1
+
+    def cut(self, items: list[In], skip: int, last: bool) -> tuple[Sequence[Out], int]:
+        """The outputs, and how many units after the first `skip` they use up. The rest start the next window.
+
+        `last` says that nothing follows these items. Using up nothing asks for more of them.
+        """
+        raise NotImplementedError
+
+    def checksum(self, items: list[In]) -> int:
+        """A digest of a window's items, by which a restore notices other content."""
+        return 0
+
+    def more_follows(self) -> bool:
+        """False ends the stream before the source's end."""
+        return True
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        if initial_state and initial_state["served"]:
+            found = self._fill()
+            if not found or self._start != {**initial_state, "source": self._start["source"], "served": 0}:
+                raise StateError(
+                    "The data at the saved position is not what it was: a file's content, or a filter, transform or "
+                    "node of your own, has changed. Restore it, or start without the state."
+                )
+            self._served = initial_state["served"]
+
+    def restore(self, state: State | None) -> State | None:
+        self.held: list[tuple[State, In, int]] = []
+        self._ended = False
+        self._outputs, self._served = (), 0
+        self._skip: int = state["skip"] if state else 0
+        self.mark = state["mark"] if state else self._first_mark
+        self._start: State = {}
+        return state["source"] if state else None
+
+    def get_state(self) -> State:
+        if not self._served:
+            return {"source": self.source.state_dict(), "skip": self._skip, "mark": self.mark, "served": 0}
+        return {**self._start, "served": self._served}
+
+    def next(self) -> Out:
+        if self._served >= len(self._outputs) and not self._fill():
+            raise StopIteration
+        self._served += 1
+        return self._outputs[self._served - 1]
+
+    def _fill(self) -> bool:
+        wanted = self.wanted
+        # The old window's memory is freed before the next is gathered.
+        self._outputs = ()
+        while self.more_follows():
+            items, last = self._gather(wanted)
+            if not items:
+                return False
+            start = {"source": self.held[0][0], "skip": self._skip, "mark": self.mark, "served": 0}
+            outputs, used = self.cut(items, self._skip, last)
+            self._release(len(items), used, last)
+            if outputs:
+                if self.validate and type(self).gives:
+                    for output in outputs:
+                        self.checked(output)
+                self._outputs, self._served = outputs, 0
+                self._start = {**start, "check": self.checksum(items)}
+                return True
+            wanted = self.wanted if used or last else wanted * 2
+        return False
+
+    def _gather(self, wanted: int) -> tuple[list[In], bool]:
+        """The fewest items that hold `wanted` units, and whether they ran out first."""
+        items: list[Any] = []
+        units = -self._skip
+        while units < wanted:
+            if len(items) == len(self.held) and not self._hold_another():
+                return items, True
+            _, item, size = self.held[len(items)]
+            if self.within_epoch and items and items[0].epoch != item.epoch:  # type: ignore[attr-defined]
+                return items, True
+            items.append(item)
+            units += size
+        return items, False
+
+    def _hold_another(self) -> bool:
+        stop_if_cancelled()
+        if not self._ended:
+            before = self.source.state_dict()
+            try:
+                item = self.pull()
+            except StopIteration:
+                self._ended = True
+            else:
+                self.held.append((before, item, self.size(item)))
+        return not self._ended
+
+    def _release(self, count: int, used: int, last: bool) -> None:
+        self._skip += used
+        done = 0
+        while done < count and (last or self.held[done][2] <= self._skip):
+            self._skip -= self.held[done][2]
+            done += 1
+        del self.held[:done]
+        if last:
+            self._skip = 0

@@ -1,0 +1,1 @@
+"""From one file to blocks of raw records."""

@@ -1,0 +1,1 @@
+"""From raw records to the parsed ones that the user wants."""

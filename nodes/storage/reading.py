@@ -1,0 +1,20 @@
+"""What a format needs to know besides the file."""
+
+from dataclasses import dataclass, field
+
+from tokenloom.schemas.options.common import ReadOptions
+
+BLOCK_BYTES = 256 << 10
+"""Raw bytes in a block: enough to make the cost per block small, few enough to start fast. It shapes the stream."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: ReadOptions = field(default_factory=ReadOptions)
+    fields: tuple[str, ...] | None = None
+    """The top-level fields that the graph reads, so that others need not be decoded. None means all."""
+    eos_id: int | None = None
+    """The id that ends a document in a flat token file."""
+    span: int = 1 << 16
+    """Without `eos_id`, how many tokens of a flat token file make one record."""
+    block_bytes: int = BLOCK_BYTES

@@ -1,0 +1,38 @@
+"""One epoch after another."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchdata.nodes import BaseNode
+
+from tokenloom.nodes.core.node import Out, Stage, State
+from tokenloom.nodes.core.threads import stop_if_cancelled
+
+
+class Repeat(Stage[Any, Out]):
+    """Runs `make_epoch(0)`, `make_epoch(1)` and so on. `between` is called after each, and may raise to end a spin."""
+
+    def __init__(self, make_epoch: Callable[[int], BaseNode[Out]], between: Callable[[], object] = bool) -> None:
+        super().__init__(make_epoch(0))
+        self._make_epoch, self._between = make_epoch, between
+
+    def restore(self, state: State | None) -> State | None:
+        self._begin(state["epoch"] if state else 0)
+        return state["source"] if state else None
+
+    def get_state(self) -> State:
+        return {"epoch": self._epoch, "source": self.source.state_dict()}
+
+    def next(self) -> Out:
+        while True:
+            try:
+                item: Out = self.pull()
+            except StopIteration:
+                stop_if_cancelled()
+                self._between()
+                self._begin(self._epoch + 1)
+            else:
+                return item
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self.source = epoch, self._make_epoch(epoch)

@@ -1,0 +1,121 @@
+"""A tokenizer as the nodes use it: whole blocks at a time, on the fastest engine that gives the same ids."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from hashlib import sha256
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tokenloom.nodes.tokens.fast_engine import Encoded, FastEngine
+from tokenloom.nodes.tokens.probes import probe_texts
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.options.common import Options
+
+
+class Encoder:
+    """Wraps a hub name, a folder or a loaded tokenizer, which it never modifies. Threads may share it."""
+
+    def __init__(self, tokenizer: Any, special_tokens: str = "text", engine: str = "auto") -> None:
+        self.tokenizer = _load(tokenizer)
+        """The transformers tokenizer, for its chat template and for decoding."""
+        self.parses_special = special_tokens == "parse"
+        # A private copy of the loaded backend: it can differ from tokenizer.json, and keeps its last truncation.
+        self.backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = not self.parses_special
+        self.bos_id: int | None = self.tokenizer.bos_token_id
+        self.eos_id: int | None = self.tokenizer.eos_token_id
+        self.pad_id: int | None = self.eos_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        added = self.backend.get_added_tokens_decoder()
+        self.special: dict[int, str] = {number: token.content for number, token in added.items() if token.special}
+        """The spelling of each added token that is flagged special, by id."""
+        self.prefix, self.suffix = self._own_special_tokens()
+        """The ids that the tokenizer itself puts before and after a text."""
+        self._json: str = self.backend.to_str()
+        self._fast, self.engine_reason = self._choose_engine(engine, [token.content for token in added.values()])
+        self.engine = "gigatoken" if self._fast else "reference"
+
+    @classmethod
+    def of(cls, options: Options) -> "Encoder":
+        """The encoder that a graph's options describe."""
+        if options.tokenizer is None:
+            raise OptionError("This graph needs a tokenizer. Pass a hub name, a folder or a loaded tokenizer.")
+        if isinstance(options.tokenizer, Encoder):
+            return options.tokenizer
+        return cls(options.tokenizer, options.special_tokens, options.engine)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """The texts' ids, with nothing added."""
+        return self._fast.encode(texts) if self._fast and texts else self._encode_by_reference(texts)
+
+    def need(self, role: str, remedy: str = "") -> int:
+        """The id of the "bos", "eos", "pad" or "mask" token, which the tokenizer must have."""
+        number: int | None = self.pad_id if role == "pad" else getattr(self.tokenizer, f"{role}_token_id")
+        if number is None:
+            how = f'tokenizer.add_special_tokens({{"{role}_token": "<{role}>"}})'
+            raise OptionError(f"The tokenizer has no {role} token. Add one with {how} and pass that tokenizer{remedy}.")
+        return number
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the vocabulary and the special ids.
+
+        It leaves out the rest of the backend's JSON, whose form changes between library versions, and takes the ids of
+        the probe strings in its place.
+        """
+        vocabulary = sorted(self.backend.get_vocab().items(), key=lambda entry: entry[::-1])
+        behaviour = self._encode_by_reference(probe_texts(()))[0].tolist()
+        ids = [self.bos_id, self.eos_id, self.pad_id, self.prefix, self.suffix, sorted(self.special)]
+        return sha256(json.dumps([vocabulary, behaviour, ids]).encode()).hexdigest()[:16]
+
+    def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
+        ids = [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        offsets = offsets_of(list(map(len, ids)))
+        return np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1]), offsets
+
+    def _own_special_tokens(self) -> tuple[list[int], list[int]]:
+        encoding = self.backend.encode("a")
+        inner = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]) if inner else ([], [])
+
+    def _choose_engine(self, engine: str, added_tokens: list[str]) -> tuple[FastEngine | None, str]:
+        if engine == "reference":
+            return None, 'engine="reference" was asked for'
+        probes = probe_texts(added_tokens)
+        try:
+            fast = FastEngine(self._json, self.parses_special)
+            (ids, offsets), (right_ids, right_offsets) = fast.encode(probes), self._encode_by_reference(probes)
+        except (RuntimeError, ValueError) as error:
+            return None, f"gigatoken does not serve this tokenizer: {error}"
+        if not (np.array_equal(ids, right_ids) and np.array_equal(offsets, right_offsets)):
+            return None, "gigatoken's ids differ from Hugging Face's on the probe strings"
+        return fast, "gigatoken's ids equal Hugging Face's on the probe strings"
+
+
+def _load(tokenizer: Any) -> Any:
+    if isinstance(tokenizer, str | os.PathLike):
+        from transformers import AutoTokenizer  # Slow to import, and graphs over ready ids can do without.
+
+        name = os.fspath(tokenizer)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise OptionError(
+                f"Cannot load the tokenizer {name!r}: {cause.rstrip('.')}. Pass a hub name, such as "
+                '"openai-community/gpt2", or a folder written by save_pretrained.'
+            ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise OptionError(
+            f"tokenizer is a {type(tokenizer).__name__}. Pass a hub name, a folder, or a transformers tokenizer that "
+            "is backed by the tokenizers library, as AutoTokenizer gives."
+        )
+    return tokenizer
