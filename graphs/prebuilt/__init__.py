@@ -1,0 +1,1 @@
+"""One file per prebuilt graph. Each reads as the list of its steps."""

@@ -1,0 +1,27 @@
+"""The papers' loaders: a graph, the paper's options, and the structure that its trainer reads."""
+
+from typing import Any
+
+from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.presets import chat, long_context
+from tokenloom.graphs.presets.base import Preset
+from tokenloom.graphs.registry import graph_named
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.parsing import unknown
+
+PRESETS = long_context.PRESETS | chat.PRESETS
+
+
+def preset_named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise OptionError(unknown("preset", name, PRESETS))
+    return PRESETS[name]
+
+
+def preset(name: str, data: Any, **overrides: Any) -> Loader:
+    """A paper's loader on your data. `overrides` are options of its graph, `tokenizer` and `batch_size` among them."""
+    chosen = preset_named(name)
+    options = {**chosen.options, "data": data, **overrides}
+    loader = graph_named(chosen.graph).call(**(chosen.adjust(options) if chosen.adjust else options))
+    loader.convert = chosen.convert
+    return loader

@@ -1,0 +1,56 @@
+"""Where this process stands among the ranks, and what it may use."""
+
+import math
+import os
+import warnings
+
+import torch.distributed as dist
+
+from tokenloom.nodes.stream.batcher import Layout
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import Options
+
+_MOST_WORKERS = 4
+_REPEATS_WORTH_A_WARNING = 8
+
+
+def place_of(options: Options) -> tuple[int, int]:
+    """The data-parallel rank and world size."""
+    rank, world_size = options.rank, options.world_size
+    if options.mesh is not None:
+        if rank is not None or world_size is not None:
+            raise OptionError("Pass either mesh, or rank and world_size.")
+        if options.mesh.ndim != 1:
+            raise OptionError('mesh must be the data-parallel submesh, with one dimension, such as mesh["dp"].')
+        return options.mesh.get_local_rank(), options.mesh.size()
+    if dist.is_available() and dist.is_initialized():
+        found = dist.get_rank(), dist.get_world_size()
+    else:
+        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    world_size = world_size or found[1]
+    if rank is None and world_size not in (1, found[1]):
+        raise OptionError(f"world_size={world_size} is not the launcher's, which is {found[1]}. Pass rank too.")
+    rank = found[0] % world_size if rank is None else rank
+    if rank >= world_size:
+        raise OptionError(f"rank={rank} must be below world_size={world_size}.")
+    return rank, world_size
+
+
+def worker_count(options: Options) -> int:
+    if options.workers is not None:
+        return options.workers
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(_MOST_WORKERS, share) if share > 1 else 0
+
+
+def warn_of_repeated_work(layout: Layout, endless: bool) -> None:
+    factor = layout.world_size // layout.stride
+    if factor >= _REPEATS_WORTH_A_WARNING:
+        better = math.lcm(layout.world_size, 8)
+        remedy = f"lanes={better}" if endless else f"repeat=True with lanes={better}, and no epoch_size,"
+        warnings.warn(
+            f"With lanes={layout.lanes} on {layout.world_size} ranks, each row is read and tokenized by {factor} "
+            f"ranks. Starting the run with {remedy} would repeat nothing.",
+            stacklevel=4,
+        )

@@ -1,0 +1,67 @@
+"""Recipes: a graph or preset and its options, as YAML."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.presets import preset, preset_named
+from tokenloom.graphs.registry import Graph, graph_named
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import PATH
+from tokenloom.schemas.options.parsing import marked
+
+
+def load(recipe: str | os.PathLike[str], **overrides: Any) -> Loader:
+    """The loader that a YAML file describes. Its paths are relative to the file; those in `overrides` are not."""
+    return loader_of(read_recipe(recipe) | overrides)
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        recipe = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise OptionError(f"Cannot read the recipe {os.fspath(path)}: {error}") from None
+    if not isinstance(recipe, dict):
+        raise OptionError(f"The recipe {os.fspath(path)} should be a mapping, such as `graph: pretrain` and options.")
+    folder = Path(path).absolute().parent
+    for name in marked(graph_of(recipe).options, PATH) & recipe.keys():
+        recipe[name] = _anchored(recipe[name], folder)
+    tokenizer = recipe.get("tokenizer")
+    # A name that is no folder is a hub name.
+    if isinstance(tokenizer, str) and (folder / tokenizer).is_dir():
+        recipe["tokenizer"] = str(folder / tokenizer)
+    return recipe
+
+
+def graph_of(recipe: Mapping[str, Any]) -> Graph:
+    if ("graph" in recipe) == ("preset" in recipe):
+        raise OptionError("A recipe names either a `graph` or a `preset`.")
+    return graph_named(str(recipe["graph"]) if "graph" in recipe else preset_named(str(recipe["preset"])).graph)
+
+
+def loader_of(recipe: Mapping[str, Any]) -> Loader:
+    graph = graph_of(recipe)
+    options = {str(name): value for name, value in recipe.items() if name not in ("graph", "preset")}
+    if "data" not in options:
+        raise OptionError("The option data is required.")
+    return preset(recipe["preset"], **options) if "preset" in recipe else graph.call(**options)
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, str):
+        return value if "://" in value else str(folder / os.path.expanduser(value))
+    if isinstance(value, list):
+        return [_anchored(entry, folder) for entry in value]
+    if isinstance(value, dict):
+        return {name: _anchored_source(entry, folder) for name, entry in value.items()}
+    return value
+
+
+def _anchored_source(source: Any, folder: Path) -> Any:
+    if isinstance(source, dict):
+        return source | {"data": _anchored(source.get("data"), folder)}
+    return _anchored(source, folder)

@@ -1,0 +1,115 @@
+"""Writing, reading, merging and gathering saved states."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from pydantic import BaseModel, ValidationError
+
+from tokenloom.graphs.fingerprint import digest
+from tokenloom.nodes.core.node import State
+from tokenloom.nodes.stream.position import Position
+from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX, STATE_VERSION, Fingerprint, Header, LaneEntry
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def write_state(position: Position, lanes: int, fingerprint: Fingerprint, kept: dict[str, Any]) -> dict[str, str]:
+    header = Header(
+        epoch=position["epoch"],
+        step=position["step"],
+        row=position["row"],
+        epoch_row=position["epoch_row"],
+        lanes=lanes,
+        fingerprint=fingerprint,
+        kept=dict(sorted(kept.items())),
+    ).model_dump_json()
+    seal = {"header": digest(header)}
+    entries = {
+        LANE_PREFIX + number: json.dumps(seal | lane, separators=(",", ":"), sort_keys=True)
+        for number, lane in position["lanes"].items()
+    }
+    return {HEADER_KEY: header, **entries}
+
+
+def read_header(state: Mapping[str, str]) -> Header:
+    if not isinstance(state, Mapping) or HEADER_KEY not in state:
+        raise StateError(
+            "This is not a loader's state: it has no header. Pass what state_dict() gave or, for the states of several "
+            "ranks, graphs.merge_states(states)."
+        )
+    version = _parse(_Versioned, state, HEADER_KEY).version
+    if version > STATE_VERSION:
+        raise StateError(f"The state has format {version}, and this tokenloom reads up to {STATE_VERSION}. Upgrade it.")
+    return _parse(Header, state, HEADER_KEY)
+
+
+def lanes_in(state: Mapping[str, str]) -> list[int]:
+    return [lane for lane in range(read_header(state).lanes) if f"{LANE_PREFIX}{lane}" in state]
+
+
+def read_position(state: Mapping[str, str], lanes: Iterable[int]) -> Position:
+    header, seal = read_header(state), digest(state[HEADER_KEY])
+    entries: dict[str, State] = {}
+    for lane in lanes:
+        key = f"{LANE_PREFIX}{lane}"
+        if key not in state:
+            raise StateError(
+                f"The state lacks lane {lane} of {header.lanes}, which this rank runs. Each rank saves only its own "
+                "lanes: load graphs.merge_states(states) of all the ranks' states."
+            )
+        entry = _parse(LaneEntry, state, key)
+        if entry.header != seal:
+            raise StateError(f"Lane {lane} was saved at another step or in another run than the state's header.")
+        entries[str(lane)] = entry.model_dump(exclude={"header"})
+    return {
+        "epoch": header.epoch,
+        "step": header.step,
+        "row": header.row,
+        "epoch_row": header.epoch_row,
+        "lanes": entries,
+    }
+
+
+def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """The ranks' states as one, which any rank of any world size can load."""
+    merged: dict[str, str] = {}
+    for state in states:
+        header = read_header(state)
+        if merged and state[HEADER_KEY] != merged[HEADER_KEY]:
+            step = read_header(merged).step
+            cause = f"steps {step:,} and {header.step:,}" if step != header.step else "different runs"
+            raise StateError(f"The states are from {cause}. Take every rank's state after the same batch.")
+        for key, entry in state.items():
+            if merged.setdefault(key, entry) != entry:
+                raise StateError(
+                    f"Two ranks saved different states for {key}, so they read different rows. A filter or transform "
+                    "must give the same result on every rank, and the files must be the same."
+                )
+    if not merged:
+        raise StateError("There are no states to merge.")
+    read_position(merged, range(read_header(merged).lanes))
+    return merged
+
+
+def gather_state(loader: Any, group: Any = None) -> dict[str, str]:
+    """The whole state of a loader, on every rank. All ranks of the process group must call it after the same batch."""
+    states = [loader.state_dict()]
+    if dist.is_available() and dist.is_initialized():
+        states *= dist.get_world_size(group)
+        dist.all_gather_object(states, states[0], group)
+    return merge_states(states)
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+def _parse(model: type[Model], state: Mapping[str, str], key: str) -> Model:
+    try:
+        return model.model_validate_json(state[key])
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise StateError(f"The state's {key} is damaged: {' '.join([*map(str, fault['loc']), fault['msg']])}") from None
