@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keeps the shard cache out of the user's home, in subprocesses too."""
+    os.environ["TOKENLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
