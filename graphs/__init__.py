@@ -2,7 +2,16 @@
 
 from tokenloom.graphs.builder import build
 from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.logps import reference_logps
+from tokenloom.graphs.prebuilt.context import context
+from tokenloom.graphs.prebuilt.dpo import dpo
+from tokenloom.graphs.prebuilt.focused import focused
+from tokenloom.graphs.prebuilt.long_instruct import long_instruct
+from tokenloom.graphs.prebuilt.mlm import mlm
+from tokenloom.graphs.prebuilt.multimodal import multimodal
 from tokenloom.graphs.prebuilt.pretrain import pretrain
+from tokenloom.graphs.prebuilt.sft import sft
+from tokenloom.graphs.prebuilt.sliced import sliced
 from tokenloom.graphs.presets import preset
 from tokenloom.graphs.recipe import load
 from tokenloom.graphs.state import gather_state, merge_states
@@ -10,9 +19,18 @@ from tokenloom.graphs.state import gather_state, merge_states
 __all__ = [
     "Loader",
     "build",
+    "context",
+    "dpo",
+    "focused",
     "gather_state",
     "load",
+    "long_instruct",
     "merge_states",
+    "mlm",
+    "multimodal",
     "preset",
     "pretrain",
+    "reference_logps",
+    "sft",
+    "sliced",
 ]

@@ -3,13 +3,17 @@
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.presets import chat, long_context
+from tokenloom.graphs.presets import cepe, cream, longllama, seminat, sharedllm, sonicverse
 from tokenloom.graphs.presets.base import Preset
 from tokenloom.graphs.registry import graph_named
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.parsing import unknown
 
-PRESETS = long_context.PRESETS | chat.PRESETS
+PRESETS = {
+    name: preset
+    for paper in (longllama, cepe, sharedllm, cream, seminat, sonicverse)
+    for name, preset in paper.PRESETS.items()
+}
 
 
 def preset_named(name: str) -> Preset:

@@ -1,4 +1,4 @@
-"""The presets of the chat graphs."""
+"""Not built yet."""
 
 from tokenloom.graphs.presets.base import Preset
 

@@ -1,4 +1,4 @@
-"""The presets of the long-context graphs."""
+"""Not built yet."""
 
 from tokenloom.graphs.presets.base import Preset
 

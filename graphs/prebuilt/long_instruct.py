@@ -1,0 +1,3 @@
+"""Not built yet."""
+
+long_instruct = None

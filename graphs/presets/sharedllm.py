@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+from tokenloom.graphs.presets.base import Preset
+
+PRESETS: dict[str, Preset] = {}

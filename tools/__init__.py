@@ -1,0 +1,1 @@
+"""The `tokenloom` command. Nothing here imports torch until a subcommand runs."""
