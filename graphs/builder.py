@@ -74,7 +74,7 @@ def build(
     weighted = any(source.weight is not None for source in sources.values())
     epochs = Epochs(not (settings.repeat or weighted), settings.epoch_size, settings.drop_last)
     as_rows = {name: size for name, source in sources.items() if record_rows and (size := record_rows(source))}
-    pool, policy = Pool(worker_count(settings)), Policy(settings.on_error == "skip", settings.max_errors)
+    pool, policy = Pool(worker_count(settings)), Policy(settings.on_error, settings.max_errors)
     chains = Chains(settings, sources, layout, epochs, pool, policy, rows, lane, mix_by, as_rows)
 
     batcher = Batcher(chains.lane, layout, epochs)

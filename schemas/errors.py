@@ -59,4 +59,4 @@ class RecordError(DataError):
 
 
 class FileError(DataError):
-    """A file is damaged, so an unknown number of records is out of reach. A loader never skips it."""
+    """A file is damaged, so an unknown number of records is out of reach. `on_error="skip"` does not pass over it."""

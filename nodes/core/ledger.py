@@ -5,7 +5,7 @@ ahead, or done again after a resume, can be booked when it is consumed and only 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar, Token
 
 from tokenloom.schemas.errors import DataError, RecordError
@@ -16,14 +16,17 @@ log = logging.getLogger("tokenloom")
 class Policy:
     """What one loader does about faults and losses."""
 
-    def __init__(self, skip: bool = False, max_errors: int = 0) -> None:
-        self._skip, self._max_errors = skip, max_errors
+    def __init__(self, on_error: str | Callable[[DataError], object] = "raise", max_errors: int = 0) -> None:
+        self._on_error, self._max_errors = on_error, max_errors
         self._skipped: set[tuple[str | None, int | None]] = set()
         self._told: set[str] = set()
 
     def on_fault(self, error: DataError) -> None:
         """Return to pass over the fault, or raise."""
-        if not self._skip or not isinstance(error, RecordError):
+        if callable(self._on_error):
+            self._on_error(error)
+            return
+        if self._on_error == "raise" or not isinstance(error, RecordError):
             raise error
         place = (error.file, error.position)
         if place in self._skipped:

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import DataError, OptionError
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -112,8 +112,8 @@ class Options(ReadOptions):
     """Keeps the parsed records for which it is true."""
     transform: RecordFunction = None
     """Replaces each parsed record that the filter kept."""
-    on_error: Annotated[Literal["raise", "skip"], FREE] = "raise"
-    """What a bad record does. "skip" logs and counts it."""
+    on_error: Annotated[Literal["raise", "skip"] | SkipJsonSchema[Callable[[DataError], object]], FREE] = "raise"
+    """What a bad record does. "skip" logs and counts it. A function gets every DataError, and skips it by returning."""
     max_errors: Annotated[NonNegativeInt, FREE] = 1000
     """The most distinct bad records that one loader skips before it raises."""
     special_tokens: Literal["text", "parse"] = "text"

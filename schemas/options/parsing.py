@@ -25,7 +25,8 @@ def parse_options(schema: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
         faults = error.errors()
         # A misspelt name also shows up as a missing one, which would only confuse.
         misspelt = [fault for fault in faults if fault["type"] == "unexpected_keyword_argument"]
-        raise OptionError(" ".join(_explain(schema, fault) for fault in misspelt or faults)) from None
+        first_of_each = {fault["loc"][:1]: fault for fault in reversed(misspelt or faults)}
+        raise OptionError(" ".join(_explain(schema, fault) for fault in reversed(first_of_each.values()))) from None
     return options
 
 
@@ -46,7 +47,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 
 
 def _explain(schema: type[ReadOptions], fault: ErrorDetails) -> str:
-    name = ".".join(map(str, fault["loc"]))
+    # Pydantic also puts the members of a union in the path, spelled with brackets.
+    name = ".".join(part for part in map(str, fault["loc"]) if "[" not in part)
     if fault["type"] == "unexpected_keyword_argument" and len(fault["loc"]) == 1:
         return unknown("option", name, (field.name for field in fields(schema)))
     if fault["type"] == "missing":
