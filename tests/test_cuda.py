@@ -1,0 +1,48 @@
+from itertools import islice
+
+import pytest
+import torch
+from helpers import check_resume, take, unique_documents, write_jsonl
+
+from tokenloom import graphs
+from tokenloom.schemas import OptionError
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def make(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", unique_documents(2000, longest=200))
+    return lambda **options: graphs.pretrain(path, seq_len=512, batch_size=8, cu_seqlens=True, **options)
+
+
+@needs_gpu
+@pytest.mark.parametrize("prefetch", [0, 1, 8])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_batches_equal_the_cpus_while_the_compute_stream_is_busy(make, prefetch, own_stream):
+    keys, copies = ["input_ids", "labels", "position_ids", "cu_seq_lens_q"], []
+    work = torch.ones(4096, 4096, device="cuda")
+    with (
+        make(device="cuda", prefetch=prefetch) as loader,
+        torch.cuda.stream(torch.cuda.Stream() if own_stream else None),
+    ):
+        for batch in islice(loader, 40):
+            # The copies wait behind this work while the batch is freed, so memory reused early would show.
+            for _ in range(4):
+                work @ work
+            assert all(batch[key].is_cuda for key in keys)
+            copies.append({key: batch[key].clone() for key in keys})
+    torch.cuda.synchronize()
+    for copy, expected in zip(copies, take(make(), 40), strict=True):
+        assert all(copy[key].tolist() == expected[key] for key in keys)
+
+
+@needs_gpu
+def test_the_state_is_that_of_the_last_batch_handed_out(make):
+    check_resume(lambda: make(device="cuda"), 5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_missing_gpu(make):
+    with pytest.raises(OptionError, match="torch sees no GPU"):
+        make(device="cuda")
