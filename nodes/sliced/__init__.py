@@ -1,0 +1,1 @@
+"""Rows that say where their slices end, for semi-autoregressive training."""
