@@ -14,6 +14,9 @@ from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.common import PATH
 from tokenloom.schemas.options.parsing import marked
 
+_FOLDER_OR_HUB_NAME = ("tokenizer", "processor")
+_SOURCE = object()
+
 
 def load(recipe: str | os.PathLike[str], **overrides: Any) -> Loader:
     """The loader that a YAML file describes. Its paths are relative to the file; those in `overrides` are not."""
@@ -28,13 +31,8 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise OptionError(f"The recipe {os.fspath(path)} should be a mapping, such as `graph: pretrain` and options.")
     folder = Path(path).absolute().parent
-    for name in marked(graph_of(recipe).options, PATH) & recipe.keys():
-        recipe[name] = _anchored(recipe[name], folder)
-    tokenizer = recipe.get("tokenizer")
-    # A name that is no folder is a hub name.
-    if isinstance(tokenizer, str) and (folder / tokenizer).is_dir():
-        recipe["tokenizer"] = str(folder / tokenizer)
-    return recipe
+    anchored: dict[str, Any] = _anchored(recipe, folder, marked(graph_of(recipe).options, PATH))
+    return anchored
 
 
 def graph_of(recipe: Mapping[str, Any]) -> Graph:
@@ -51,17 +49,17 @@ def loader_of(recipe: Mapping[str, Any]) -> Loader:
     return preset(recipe["preset"], **options) if "preset" in recipe else graph.call(**options)
 
 
-def _anchored(value: Any, folder: Path) -> Any:
-    if isinstance(value, str):
-        return value if "://" in value else str(folder / os.path.expanduser(value))
+def _anchored(value: Any, folder: Path, paths: frozenset[str], key: object = None) -> Any:
+    """The value under `key`, with its paths made to start at `folder`. `paths` names the options that hold some."""
     if isinstance(value, list):
-        return [_anchored(entry, folder) for entry in value]
+        return [_anchored(entry, folder, paths, key) for entry in value]
     if isinstance(value, dict):
-        return {name: _anchored_source(entry, folder) for name, entry in value.items()}
+        # The keys of a mix are the user's names for its sources, each of which is data again.
+        return {
+            name: _anchored(entry, folder, paths, _SOURCE if key == "data" else name) for name, entry in value.items()
+        }
+    if not isinstance(value, str) or "://" in value:
+        return value
+    if key is _SOURCE or key in paths or (key in _FOLDER_OR_HUB_NAME and (folder / value).is_dir()):
+        return str(folder / os.path.expanduser(value))
     return value
-
-
-def _anchored_source(source: Any, folder: Path) -> Any:
-    if isinstance(source, dict):
-        return source | {"data": _anchored(source.get("data"), folder)}
-    return _anchored(source, folder)

@@ -28,7 +28,7 @@ def awkward_texts(specials):
     [
         ("openai-community/gpt2", "gigatoken"),
         ("FacebookAI/roberta-base", "gigatoken"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "reference"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "gigatoken"),
         ("google-bert/bert-base-uncased", "reference"),
         ("google-t5/t5-small", "reference"),
     ],

@@ -13,9 +13,18 @@ from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX
 
 
-def read_state(path: str | os.PathLike[str]) -> dict[str, str]:
-    """The state in a JSON file, a file from torch.save, or a torch.distributed.checkpoint folder, however nested."""
-    path = Path(path)
+def read_state(*paths: str | os.PathLike[str]) -> dict[str, str]:
+    """The state in a JSON file, a file from torch.save, or a torch.distributed.checkpoint folder, however nested.
+
+    Several are the ranks' states, and are merged.
+    """
+    from tokenloom.graphs import merge_states
+
+    states = [_read_one(Path(path)) for path in paths]
+    return states[0] if len(states) == 1 else merge_states(states)
+
+
+def _read_one(path: Path) -> dict[str, str]:
     if not path.exists():
         raise OptionError(f"There is no state at {path}.")
     try:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from tokenloom.nodes.tokens.documents import unjoin
 from tokenloom.nodes.tokens.fast_engine import Encoded, FastEngine
 from tokenloom.nodes.tokens.probes import probe_texts
 from tokenloom.schemas.errors import OptionError
@@ -39,7 +40,6 @@ class Encoder:
         """The spelling of each added token that is flagged special, by id."""
         self.prefix, self.suffix = self._own_special_tokens()
         """The ids that the tokenizer itself puts before and after a text."""
-        self._json: str = self.backend.to_str()
         self._fast, self.engine_reason = self._choose_engine(engine, [token.content for token in added.values()])
         self.engine = "gigatoken" if self._fast else "reference"
 
@@ -54,7 +54,7 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """The texts' ids, with nothing added."""
-        return self._fast.encode(texts) if self._fast and texts else self._encode_by_reference(texts)
+        return self._encode_fast(self._fast, texts) if self._fast and texts else self._encode_by_reference(texts)
 
     def need(self, role: str, remedy: str = "") -> int:
         """The id of the "bos", "eos", "pad" or "mask" token, which the tokenizer must have."""
@@ -76,6 +76,15 @@ class Encoder:
         ids = [self.bos_id, self.eos_id, self.pad_id, self.prefix, self.suffix, sorted(self.special)]
         return sha256(json.dumps([vocabulary, behaviour, ids]).encode()).hexdigest()[:16]
 
+    def _encode_fast(self, fast: FastEngine, texts: Sequence[str]) -> Encoded:
+        ids, offsets = fast.encode(texts)
+        if not fast.lacks_bytes or ids.max(initial=0) < self.vocab_size:
+            return ids, offsets
+        parts = unjoin(ids, offsets)
+        for text in np.unique(np.searchsorted(offsets, np.flatnonzero(ids >= self.vocab_size), "right") - 1):
+            parts[text] = self._encode_by_reference([texts[text]])[0]
+        return np.concatenate(parts), offsets_of(list(map(len, parts)))
+
     def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
         ids = [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
         offsets = offsets_of(list(map(len, ids)))
@@ -91,10 +100,11 @@ class Encoder:
             return None, 'engine="reference" was asked for'
         probes = probe_texts(added_tokens)
         try:
-            fast = FastEngine(self._json, self.parses_special)
-            (ids, offsets), (right_ids, right_offsets) = fast.encode(probes), self._encode_by_reference(probes)
+            fast = FastEngine(self.backend.to_str(), self.parses_special, self.vocab_size)
+            ids, offsets = self._encode_fast(fast, probes)
         except (RuntimeError, ValueError) as error:
             return None, f"gigatoken does not serve this tokenizer: {error}"
+        right_ids, right_offsets = self._encode_by_reference(probes)
         if not (np.array_equal(ids, right_ids) and np.array_equal(offsets, right_offsets)):
             return None, "gigatoken's ids differ from Hugging Face's on the probe strings"
         return fast, "gigatoken's ids equal Hugging Face's on the probe strings"
