@@ -26,7 +26,7 @@ from tokenloom.nodes.stream.lane import LaneRows
 from tokenloom.nodes.stream.mix import Mix, Rule
 from tokenloom.nodes.stream.repeat import Repeat
 from tokenloom.schemas.errors import DataError, SchemaError
-from tokenloom.schemas.items import Records, Row
+from tokenloom.schemas.items import Places, Records, Row
 from tokenloom.schemas.options.common import Options
 
 Chain = TypeVar("Chain", bound=BaseNode[Any])
@@ -44,11 +44,12 @@ def no_rows(what: str, counts: Mapping[str, int]) -> DataError:
 def records_of(source: Source[Options], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
     """A source's records, parsed and through the user's functions: those of `raw`, or else one whole pass."""
     options = source.options
+    first: BaseNode[Any] = raw or (Indices(source) if source.indexed else Interleave(source))
     node: BaseNode[Records]
-    if source.indexed:
-        node = Fetch(raw or Indices(source), source)
+    if getattr(first, "gives", None) is Places:
+        node = Fetch(first, source)
     else:
-        node = Parse(raw or Interleave(source), source.reading.fields, options.max_json_depth)
+        node = Parse(first, source.reading.fields, options.max_json_depth)
     if options.filter:
         node = Filter(node, options.filter)
     return Transform(node, options.transform) if options.transform else node

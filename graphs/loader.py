@@ -92,6 +92,15 @@ class Loader:
         gone = (name for name in sorted(saved.sources) if name not in now.sources)
         self._retired = {name: saved.sources[name].model_copy(update={"active": False}) for name in gone}
 
+    def verify(self) -> None:
+        """Rebuild every cursor of a loaded position now, and raise a StateError if the data there has changed."""
+        self.close()
+        try:
+            self._batcher.reset(dict(self._position))
+            self._batcher.start_cursors()
+        finally:
+            self.close()
+
     def skip(self, steps: int) -> None:
         """Pass over the next steps without making their batches. All ranks must skip the same number."""
         self._move_to(self._position, loaded=True)

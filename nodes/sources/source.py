@@ -1,9 +1,10 @@
 """A named set of files, with the options by which it is read."""
 
 import posixpath
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +72,12 @@ class Source(Generic[OptionsT]):
     @cached_property
     def split_sizes(self) -> NDArray[np.int64]:
         return np.array([split.stop - split.start for split in self.splits], np.int64)
+
+    def part(self, split: Split) -> Self:
+        """This source with one split as all that it streams."""
+        part = copy(self)
+        part.splits, part.split_sizes = [split], np.array([split.stop - split.start], np.int64)
+        return part
 
     def shuffle_key(self, purpose: str) -> int | None:
         """The key for a node that shuffles this source's rows, or None without `shuffle`."""

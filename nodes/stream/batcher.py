@@ -83,6 +83,11 @@ class Batcher(Node[Step]):
         self._position = as_position(step.after)
         return self.checked(step)
 
+    def start_cursors(self) -> None:
+        for lane in self._lanes.values():
+            for cursor in lane.cursors:
+                cursor.start()
+
     def after_epoch(self) -> Position:
         """The next epoch's start, with the counts of all that has been read."""
         position: Position = {**self._read, "lanes": self._lane_states()}

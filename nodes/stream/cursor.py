@@ -66,7 +66,7 @@ class Cursor(Node[Row]):
         if self.ended:
             raise StopIteration
         if not self._running:
-            self._start()
+            self.start()
         tally = self.tally
         try:
             with tally:
@@ -80,7 +80,9 @@ class Cursor(Node[Row]):
         self.epoch = tally.epochs = row.epoch
         return row
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._running:
+            return
         # What a restore reads again was counted the first time.
         with Ledger(self.tally.policy):
             try:

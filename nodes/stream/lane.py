@@ -20,7 +20,7 @@ class LaneRows(Stage[Row, Row]):
 
     def __init__(self, source: BaseNode[Row], cursors: Sequence[Cursor], policy: Policy) -> None:
         super().__init__(source)
-        self._cursors, self.ledger = cursors, Ledger(policy)
+        self.cursors, self.ledger = cursors, Ledger(policy)
 
     def reset(self, initial_state: State | None = None) -> None:
         state = initial_state or FRESH_LANE
@@ -28,11 +28,11 @@ class LaneRows(Stage[Row, Row]):
             super().reset(state["chain"])
         # Set last, since restoring a window reads and counts again.
         self.ledger.counts, self._saved_tallies = state["counts"], state["tallies"]
-        for cursor in self._cursors:
+        for cursor in self.cursors:
             cursor.tally.load(self._saved_tallies.get(cursor.name, {}))
 
     def get_state(self) -> State:
-        tallies = {**self._saved_tallies, **{cursor.name: cursor.tally.state() for cursor in self._cursors}}
+        tallies = {**self._saved_tallies, **{cursor.name: cursor.tally.state() for cursor in self.cursors}}
         return {"chain": self.source.state_dict(), "tallies": tallies, "counts": self.ledger.counts}
 
     def next(self) -> Row:

@@ -1,0 +1,88 @@
+"""An output that many processes fill part by part, and that appears only when it is whole."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tokenloom.schemas.errors import OptionError
+
+# Hidden, so that no loader takes it for data.
+MANIFEST = ".tokenloom.json"
+VERSION = 1
+
+
+class OutputFolder:
+    """The work stays in a hidden folder beside `path`, which the process that finishes last renames."""
+
+    def __init__(self, path: str | os.PathLike[str], plan: dict[str, Any], parts: int) -> None:
+        self.path = Path(path).resolve()
+        self._plan, self._parts = {"version": VERSION, "parts": parts, **plan}, parts
+        self._work = self.path.with_name(f".{self.path.name}.partial")
+        self._marks = self._work / ".parts"
+
+    def begin(self) -> list[int]:
+        """The parts still to be written."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock():
+            if self.path.exists() and any(self.path.iterdir()):
+                self._must_match(self.path)
+                return []
+            if not (self._work / MANIFEST).exists():
+                self._marks.mkdir(parents=True, exist_ok=True)
+                self._write_json(self._work / MANIFEST, {"plan": self._plan})
+            self._must_match(self._work)
+            return self._missing()
+
+    def write_part(self, number: int, write: Callable[[Path], dict[str, int]]) -> None:
+        """`write` makes files in the folder that it is given, and returns its counts."""
+        with tempfile.TemporaryDirectory(dir=self._marks) as scratch:
+            counts = write(Path(scratch))
+            for file in [path for path in Path(scratch).rglob("*") if path.is_file()]:
+                _publish(file, self._work / file.relative_to(scratch))
+        self._write_json(self._marks / f"{number}.json", counts)
+
+    def finish(self) -> list[dict[str, int]] | None:
+        """Each part's counts, or None while other processes have parts to write."""
+        with self._lock():
+            if not (self.path / MANIFEST).exists():
+                if self._missing():
+                    return None
+                counts = [json.loads((self._marks / f"{n}.json").read_bytes()) for n in range(self._parts)]
+                self._write_json(self._work / MANIFEST, {"plan": self._plan, "counts": counts})
+                self._work.replace(self.path)
+            shutil.rmtree(self.path / self._marks.name, ignore_errors=True)
+        result: list[dict[str, int]] = json.loads((self.path / MANIFEST).read_bytes())["counts"]
+        return result
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.path.with_name(f".{self.path.name}.lock"))
+
+    def _missing(self) -> list[int]:
+        return [number for number in range(self._parts) if not (self._marks / f"{number}.json").exists()]
+
+    def _must_match(self, folder: Path) -> None:
+        manifest = folder / MANIFEST
+        if not manifest.exists() or json.loads(manifest.read_bytes())["plan"] != self._plan:
+            raise OptionError(
+                f"{folder} holds something else than the output of this data, tokenizer and options. "
+                "Remove it, or choose another --out."
+            )
+
+    def _write_json(self, path: Path, value: Any) -> None:
+        draft = self._marks / f"{os.urandom(8).hex()}.draft"
+        draft.write_text(json.dumps(value), encoding="utf-8")
+        _publish(draft, path)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    """Once a file has its name it is whole, even after a power cut."""
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    path.parent.mkdir(exist_ok=True)
+    draft.replace(path)
