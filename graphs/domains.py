@@ -1,0 +1,59 @@
+"""Data laid out as <root>/<domain>/."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import fsspec
+
+from tokenloom.graphs.sources import source_options
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.context import DomainOptions
+
+OptionsT = TypeVar("OptionsT", bound=DomainOptions)
+
+
+def with_folders(options: OptionsT) -> OptionsT:
+    """The options with each source's `data` as its folders: by root, then by domain as listed."""
+    folders = {name: folders_of(own.data, own) for name, (own, _) in source_options(options).items()}
+    if not isinstance(options.data, Mapping):
+        return replace(options, data=folders["data"])
+    entries = {str(name): entry if isinstance(entry, Mapping) else {} for name, entry in options.data.items()}
+    return replace(options, data={name: {**entry, "data": folders[name]} for name, entry in entries.items()})
+
+
+def folders_of(data: Any, options: DomainOptions) -> list[str]:
+    roots = roots_of(data, options.storage_options)
+    if options.domains is None:
+        return roots
+    lists = _domain_lists(options.domains)
+    if len(lists) not in (1, len(roots)):
+        raise OptionError(f"domains has {len(lists)} lists for the roots {roots}. Give one for all, or one for each.")
+    pairs = zip(roots, lists * (len(roots) // len(lists)), strict=True)
+    return [f"{root.rstrip('/')}/{domain}" for root, domains in pairs for domain in domains]
+
+
+def roots_of(data: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """A string is split at its commas, unless they are part of a pattern or of a real name."""
+    roots = list(data) if isinstance(data, list | tuple) else [data]
+    if not roots or not all(isinstance(root, str | os.PathLike) for root in roots):
+        raise OptionError(f"Expected a path, folder, pattern or URL, or a list of them, not {data!r}.")
+    if isinstance(data, str) and "," in data and "{" not in data and not exists(data, storage_options):
+        return [root.strip() for root in data.split(",") if root.strip()]
+    return [os.fspath(root) for root in roots]
+
+
+def exists(url: str, storage_options: Mapping[str, Any] | None) -> bool:
+    fs, path = fsspec.url_to_fs(url, **(storage_options or {}))
+    return bool(fs.exists(path))
+
+
+def _domain_lists(domains: Any) -> list[list[str]]:
+    if isinstance(domains, str):
+        lists = [[name.strip() for name in group.split(",")] for group in domains.split(";")]
+    else:
+        lists = domains if domains and isinstance(domains[0], list) else [domains]
+    if not all(names and all(names) for names in lists):
+        raise OptionError(f"domains={domains!r} has an empty entry. Name subfolders, or leave it out to read all.")
+    return lists
