@@ -1,0 +1,110 @@
+"""Reading a chat, or a pair of them, from a record of any form."""
+
+import json
+from typing import Any
+
+from tokenloom.nodes.records.conform import RecordSchema
+from tokenloom.schemas.errors import RecordError
+from tokenloom.schemas.records.chat import (
+    AlpacaRecord,
+    Chat,
+    CompletionRecord,
+    MessagesRecord,
+    PairRecord,
+    ShareGptRecord,
+)
+
+Messages = list[dict[str, Any]]
+
+_MESSAGES, _SHAREGPT = RecordSchema(MessagesRecord), RecordSchema(ShareGptRecord)
+_COMPLETION, _ALPACA, _PAIR = RecordSchema(CompletionRecord), RecordSchema(AlpacaRecord), RecordSchema(PairRecord)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_MEND = 'Mend the record, or pass on_error="skip".'
+
+
+def id_of(record: Any) -> Any:
+    if not isinstance(record, dict):
+        return None
+    return record.get("uuid") if record.get("id") is None else record["id"]
+
+
+def chat_of(record: Any) -> Chat:
+    """A pair gives its chosen side. A table's null is an absent field."""
+    if not isinstance(record, dict):
+        record = _MESSAGES.one({"messages": record} if isinstance(record, list) else record)
+    if record.get("rejected") is not None and (record.get("chosen"), record.get("selected")) != (None, None):
+        return pair_of(record)[0]
+    if record.get("messages") is not None:
+        form = _MESSAGES.one(record)
+        return _chat(form["messages"], form)
+    if record.get("conversations") is not None:
+        form = _SHAREGPT.one(record)
+        return _chat(list(map(_from_sharegpt, form["conversations"])), form)
+    if record.get("prompt") is not None:
+        form = _COMPLETION.one(record)
+        return _chat(_continued(form["prompt"], form["completion"]), form)
+    if record.get("instruction") is not None:
+        form = _ALPACA.one(record)
+        question = "\n\n".join(filter(None, (form["instruction"], form.get("input"))))
+        return _chat([{"role": "user", "content": question}, {"role": "assistant", "content": form["output"]}], form)
+    found = ", ".join(str(name)[:80] for name, value in list(record.items())[:20] if value is not None) or "none"
+    raise RecordError(
+        f'no field "messages", "conversations", "prompt" or "instruction" (found: {found})',
+        "Pass a transform that gives one of them.",
+        kind="missing_field",
+        field="messages",
+    )
+
+
+def pair_of(record: Any) -> tuple[Chat, Chat]:
+    """The chosen chat and the rejected one."""
+    if isinstance(record, dict) and record.get("chosen") is None and record.get("selected") is not None:
+        record = {**record, "chosen": record["selected"]}
+    form = _PAIR.one(record)
+    sides = [form["chosen"], form["rejected"]]
+    for number, side in enumerate(sides):
+        # A prompt given as a string beside whole chats only repeats one of their messages.
+        if not (isinstance(record.get("prompt"), str) and any(message["role"] == "user" for message in side[:2])):
+            sides[number] = _continued(form.get("prompt") or [], side)
+    if all(message["role"] == "assistant" for message in sides[0]):
+        remedy = 'Give the pair a "prompt", with a transform if it has another name.'
+        raise RecordError("the pair holds answers and no prompt", remedy, kind="missing_field", field="prompt")
+    return _chat(sides[0], form), _chat(sides[1], form)
+
+
+def _continued(prompt: Messages, side: Messages) -> Messages:
+    starts = [[(message["role"], message.get("content")) for message in each[: len(prompt)]] for each in (prompt, side)]
+    return side if starts[0] == starts[1] else prompt + side
+
+
+def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "function_call":
+        return {**message, "role": _SHAREGPT_ROLES.get(message["role"], message["role"])}
+    try:
+        calls = json.loads(message["content"])
+    except (TypeError, ValueError, RecursionError):
+        raise RecordError("a function_call is not JSON text", _MEND, kind="mistyped_field") from None
+    calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _chat(messages: Messages, form: dict[str, Any]) -> Chat:
+    for number, message in enumerate(messages):
+        if len(message) != 2 or type(message.get("content")) is not str:
+            messages[number] = _tidied(message, number)
+    if form.get("system") and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": form["system"]}, *messages]
+    return Chat(messages, form.get("tools") or None)
+
+
+def _tidied(message: dict[str, Any], number: int) -> dict[str, Any]:
+    """Templates test for a key, so one that is null, or an empty list of calls, would send them down a wrong branch."""
+    message = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
+    content = message.get("content")
+    if content is None and "tool_calls" not in message:
+        raise RecordError(f"message {number} has no content", _MEND, kind="missing_field", field="content")
+    are_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    if not (are_parts or isinstance(content, str | None) or message["role"] in ("tool", "ipython")):
+        problem = f"the content of message {number} is neither a string nor a list of parts"
+        raise RecordError(problem, _MEND, kind="mistyped_field", field="content")
+    return message

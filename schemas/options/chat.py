@@ -1,0 +1,83 @@
+"""The options of the graphs that read chats."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Annotated, Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from tokenloom.schemas.batch import IGNORE_INDEX
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import FREE, PER_SOURCE, Options, Paths
+from tokenloom.schemas.options.pretrain import PackedBatchOptions
+
+TrainOn = Literal["assistant", "last", "after_prompt", "all"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(Options):
+    """How a chat becomes ids and a loss mask."""
+
+    seq_len: PositiveInt
+    """The most tokens in an example."""
+    chat_template: Annotated[str | None, FREE] = None
+    """Jinja text that replaces the tokenizer's template, or the name of one of its templates."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the template, such as enable_thinking."""
+    chat_date: date | None = None
+    """The date for a template that prints today's. By default the day, in UTC, on which the run first started."""
+    train_on: TrainOn = "assistant"
+    """Loss on each assistant turn, on the last, on all that follows the messages before the last, or on everything."""
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    """What happens to an example of more than seq_len tokens."""
+    min_length: Annotated[NonNegativeInt, PER_SOURCE] = 0
+    """Drop examples with fewer tokens, special ones included."""
+    special_tokens: Literal["text", "parse"] = "parse"
+    """Whether a special token's spelling inside a message becomes that token, and is counted, or stays text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedChatOptions(ChatOptions):
+    """How examples become a padded batch."""
+
+    ignore_index: Annotated[int, FREE] = IGNORE_INDEX
+    """The label of padding and of tokens without loss."""
+    padding_side: Annotated[Literal["right", "left"], FREE] = "right"
+    """Where the padding goes."""
+    pad_to_multiple_of: Annotated[PositiveInt | None, FREE] = None
+    """Round the batch's width up to a multiple of this."""
+    with_records: Annotated[bool, FREE] = False
+    """Add "records", the list of each row's record. Take it out before calling a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftOptions(PaddedChatOptions, PackedBatchOptions):
+    packing: Literal["best_fit"] | None = None
+    """Fill rows of seq_len with whole chats. The batch is then that of pretrain."""
+    group_by_length: bool = False
+    """Put chats of like length next to each other, so that batches need little padding."""
+    split_turns: bool = False
+    """Make one example of each user turn, which keeps the reasoning that a template strips from earlier turns."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        padded_only = {
+            "group_by_length": self.group_by_length,
+            "padding_side": self.padding_side == "left",
+            "pad_to_multiple_of": self.seq_len % (self.pad_to_multiple_of or 1),
+            "with_records": self.with_records,
+        }
+        packed_only = {"isolate": not self.isolate, "cu_seqlens": self.cu_seqlens, "shift_labels": self.shift_labels}
+        for name, given in (padded_only if self.packing else packed_only).items():
+            if given:
+                raise OptionError(f"{name} does not apply with packing={self.packing!r}. Change one of the two.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoOptions(PaddedChatOptions):
+    train_on: TrainOn = "last"
+    """Loss on the last assistant turn, on each, on all that follows the messages before the last, or on everything."""
+    consistency: Literal["per_pair", "mean"] | None = None
+    """Add each pair's "consistency", with the mean for those that have none, or give every pair the mean."""
+    reference_logps: Paths = None
+    """A file written by graphs.reference_logps. Adds ref_chosen_logps and ref_rejected_logps."""

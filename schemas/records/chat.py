@@ -1,0 +1,91 @@
+"""The forms in which a record may hold a chat, or a pair of them."""
+
+from typing import Annotated, Any, NamedTuple, NotRequired
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictStr, with_config
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+
+class Chat(NamedTuple):
+    """What every form becomes: the arguments of `apply_chat_template`."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+
+
+def _parsed(value: Any) -> Any:
+    """Tables often hold tools as JSON text, since their schemas differ from row to row."""
+    if isinstance(value, str):
+        return from_json(value) if value.strip() else None
+    return [_parsed(inner) if isinstance(inner, str) else inner for inner in value] if type(value) is list else value
+
+
+Objects = Annotated[list[dict[str, Any]] | None, BeforeValidator(_parsed)]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Message(TypedDict):
+    """Other keys, such as "reasoning_content", reach the template as they are."""
+
+    role: StrictStr
+    content: NotRequired[Any]
+    """A string or a list of parts. A message with tool calls needs none."""
+    tool_calls: NotRequired[Objects]
+
+
+@with_config(ConfigDict(extra="allow"))
+class ShareGptMessage(TypedDict):
+    role: Annotated[StrictStr, Field(validation_alias=AliasChoices("from", "role"))]
+    content: Annotated[Any, Field(validation_alias=AliasChoices("value", "content"))]
+
+
+class _AnyForm(TypedDict):
+    system: NotRequired[StrictStr | None]
+    """Becomes the first message, unless the chat starts with a system message."""
+    tools: NotRequired[Objects]
+
+
+class MessagesRecord(_AnyForm):
+    messages: Annotated[list[Message], Field(min_length=1)]
+
+
+class ShareGptRecord(_AnyForm):
+    conversations: Annotated[list[ShareGptMessage], Field(min_length=1)]
+
+
+def _said_by(role: str) -> BeforeValidator:
+    def as_messages(value: Any) -> Any:
+        if isinstance(value, str):
+            return [{"role": role, "content": value}]
+        return [value] if isinstance(value, dict) else value
+
+    return BeforeValidator(as_messages, json_schema_input_type=str | Message | list[Message])
+
+
+Prompt = Annotated[list[Message], _said_by("user")]
+Reply = Annotated[list[Message], Field(min_length=1), _said_by("assistant")]
+
+
+class CompletionRecord(_AnyForm):
+    prompt: Prompt
+    completion: Reply
+
+
+class AlpacaRecord(_AnyForm):
+    instruction: StrictStr
+    input: NotRequired[StrictStr | None]
+    output: StrictStr
+
+
+class PairRecord(_AnyForm):
+    prompt: NotRequired[Prompt | None]
+    chosen: Annotated[Reply, Field(validation_alias=AliasChoices("chosen", "selected"))]
+    rejected: Reply
+
+
+class ConsistencyRecord(TypedDict):
+    consistency: NotRequired[Annotated[FiniteFloat, Field(strict=True)] | None]
+
+
+ChatRecord = MessagesRecord | ShareGptRecord | CompletionRecord | AlpacaRecord | PairRecord
