@@ -1,6 +1,8 @@
 """The `tokenloom` command: its subcommands, and the exit codes that errors become."""
 
+import io
 import os
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit code: 0 (fine), 1 (faults in the data) or 2 (wrong call)."""
     # Its notice that a text is longer than the model's limit, and the like, say nothing about a loader.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app()(args=arguments, prog_name="tokenloom")
     except SystemExit as stop:

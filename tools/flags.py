@@ -20,8 +20,9 @@ Target = str | os.PathLike[str] | Mapping[str, Any]
 Words = Annotated[
     list[str],
     typer.Argument(
-        metavar="RECIPE|GRAPH|PRESET [DATA]... [--OPTION VALUE]...",
-        help="A recipe's YAML file, or a name with its data. Any option of the graph is a flag: --seq-len 2048.",
+        metavar="WHAT",
+        help="A recipe's YAML file, or a graph's or preset's name and then its data. Every option of the graph is a "
+        "flag, as in: pretrain data/ --tokenizer openai-community/gpt2 --seq-len 2048 --no-shuffle",
     ),
 ]
 """The type of a command's first parameter, `words`, which takes all that the command's own options don't."""

@@ -4,6 +4,7 @@ Text from the data passes through `plain`, so it can neither drive the terminal 
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,11 @@ def plain(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style=style)
 
 
+def nearby(path: str) -> str:
+    """Relative, if it is in the working folder."""
+    return path.removeprefix(os.getcwd() + os.sep)
+
+
 def say(line: str | Text = "", style: str = "") -> None:
     Console(soft_wrap=True).print(line if isinstance(line, Text) else plain(line, style))
 
@@ -40,7 +46,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: s
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, (first, *others) in enumerate(cells):
         line = "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
-        say(indent + line, "" if number else "dim")
+        say(indent + line.rstrip(), "" if number else "dim")
 
 
 def say_json(result: Any) -> None:

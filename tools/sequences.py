@@ -1,0 +1,98 @@
+"""Any graph's batch in one form: sequences of ids, with their loss, padding and documents."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.schemas.batch import IGNORE_INDEX, Batch
+
+if TYPE_CHECKING:
+    from tokenloom.graphs import Loader
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass
+class Sequences:
+    """Arrays are [N, L]. A row of the batch is one sequence, or two for a pair, or one for each context in RePlug."""
+
+    ids: NDArray[Any]
+    real: Mask
+    """False on padding."""
+    loss: Mask
+    """The tokens that the model learns to predict from this sequence."""
+    starts: Mask
+    """Where a document, or a piece of one, begins."""
+    rows: NDArray[np.intp]
+    """The row that each sequence belongs to."""
+
+    def lengths(self) -> NDArray[np.intp]:
+        """The tokens in each document or piece."""
+        return np.diff(np.flatnonzero(self.starts[self.real]), append=np.count_nonzero(self.real))
+
+
+def sequences_of(batch: Batch, loader: "Loader") -> Sequences:
+    """A filler counts as all padding."""
+    size = len(batch.info.filler)
+    ids = np.asarray(batch["input_tokens" if "input_tokens" in batch else "input_ids"])
+    rows = np.repeat(np.arange(size), ids.shape[1]) if ids.ndim == 3 else np.arange(len(ids)) % size
+    ids = ids.reshape(len(rows), -1)
+    loss = _loss(batch, loader).reshape(ids.shape)
+    if "attention_mask" in batch:
+        real = np.asarray(batch["attention_mask"]).reshape(ids.shape) != 0
+    else:
+        real = _before_padding(ids, loss, _token_id(loader, "pad_id"))
+    real[np.array(batch.info.filler)[rows]] = False
+    starts = _later_starts(batch, ids, loader)
+    starts[np.arange(len(ids)), real.argmax(axis=1)] = True
+    return Sequences(ids, real, loss & real, starts & real, rows)
+
+
+def masks_tokens(loader: "Loader") -> bool:
+    """Whether labels are the hidden tokens at their own positions, and not the next tokens."""
+    return hasattr(loader.options, "mask_scheme")
+
+
+def _loss(batch: Batch, loader: "Loader") -> Mask:
+    loss: Mask
+    if "loss_masks" in batch:
+        loss = np.roll(np.asarray(batch["loss_masks"]) != 0, 1, axis=-1)
+    elif "loss_mask" in batch:
+        loss = np.asarray(batch["loss_mask"]) != 0
+    else:
+        loss = np.asarray(batch["labels"]) != getattr(loader.options, "ignore_index", IGNORE_INDEX)
+    if not masks_tokens(loader):
+        loss[..., 0] = False
+    return loss
+
+
+def _before_padding(ids: NDArray[Any], loss: Mask, pad_id: int | None) -> Mask:
+    """Without a mask, padding is the run of pad ids without loss at a row's end."""
+    real = np.ones(ids.shape, np.bool_)
+    for row in np.flatnonzero(~loss[:, -1] & (ids[:, -1] == (pad_id or 0))):
+        content = np.flatnonzero(loss[row] | (ids[row] != (pad_id or 0)))
+        real[row, content[-1] + 1 if len(content) else 0 :] = False
+    return real
+
+
+def _later_starts(batch: Batch, ids: NDArray[Any], loader: "Loader") -> Mask:
+    if "position_ids" in batch and getattr(loader.options, "isolate", False):
+        positions: Mask = np.asarray(batch["position_ids"]) == 0
+        return positions
+    starts = np.zeros(ids.shape, np.bool_)
+    if len(ids) == len(batch.info.places):
+        # Only an EOS shows where the records of such a row meet. Where BOS is the same id, the first of the two does.
+        joined = [len(places) > 1 for places in batch.info.places]
+        ends = ids[joined] == _token_id(loader, "eos_id")
+        ends[:, 1:] &= ~ends[:, :-1]
+        starts[joined, 1:] = ends[:, :-1]
+    return starts
+
+
+def _token_id(loader: "Loader", name: str) -> int | None:
+    """From the option of that name, else from the tokenizer. Without either, EOS pads."""
+    options = loader.options
+    candidates = getattr(options, name, None), getattr(loader.encoder, name, None), getattr(options, "eos_id", None)
+    return next((number for number in candidates if number is not None), None)

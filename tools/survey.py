@@ -1,0 +1,104 @@
+"""One pass over each source of a recipe, through its real graph."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.schemas.errors import DataError
+from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.options.parsing import values_of
+from tokenloom.tools.faults import Fault, Faults, TooManyFaults
+from tokenloom.tools.loaders import loader_to_view
+from tokenloom.tools.mistakes import Mistake, Watch, repeated_sources
+from tokenloom.tools.sequences import sequences_of
+from tokenloom.tools.tally import Bin, SourceTotals, Tally, histogram, losses_of
+
+if TYPE_CHECKING:
+    from tokenloom.graphs import Loader
+
+_ONE_PASS = {"repeat": False, "epoch_size": None, "drop_last": False, "lanes": None, "rank": 0, "world_size": 1}
+
+
+@dataclass
+class Report:
+    faults: list[Fault]
+    sources: dict[str, SourceTotals]
+    losses: dict[str, int]
+    """What was dropped, cut or repaired, by reason."""
+    lengths: list[Bin]
+    batch_size: int
+    world_size: int
+    steps_per_epoch: int | None
+    """For an endless loader, the steps that hold as many rows as the data. None if some of it was not read."""
+    warnings: list[Mistake]
+
+
+class Survey:
+    def __init__(self, recipe: Mapping[str, Any], sample: int | None, max_faults: int) -> None:
+        from tokenloom.graphs.recipe import graph_of
+
+        self._graph, self._sample, self._faults = graph_of(recipe), sample, Faults(max_faults)
+        self._whole = loader_to_view(recipe, on_error=self._faults.add)
+        self._watch = Watch(self._whole)
+        self._lengths: Counter[int] = Counter()
+        self._losses: Counter[str] = Counter()
+
+    def run(self, advance: Callable[[int], None]) -> Report:
+        sources = {name: self._read(name, advance) for name in self._whole.sources}
+        layout = self._whole.layout
+        return Report(
+            self._faults.listed(),
+            sources,
+            dict(sorted(self._losses.items())),
+            histogram(self._lengths),
+            layout.batch_size,
+            layout.world_size,
+            self._steps(list(sources.values())),
+            [*self._watch.mistakes(), *repeated_sources(sources)],
+        )
+
+    def _read(self, name: str, advance: Callable[[int], None]) -> SourceTotals:
+        source = self._whole.sources[name]
+        totals = SourceTotals(len(source.files), source.weight)
+        tally = Tally(totals)
+        self._faults.start_source()
+        with self._one_pass(name) as loader:
+            try:
+                for batch in loader:
+                    if self._sample is not None and totals.rows >= self._sample:
+                        break
+                    sequences = sequences_of(batch, loader)
+                    tally.add(batch, sequences)
+                    self._watch.add(batch, sequences)
+                    self._lengths.update(sequences.lengths().tolist())
+                    advance(len(batch.info.filler))
+                else:
+                    totals.complete = True
+            except TooManyFaults:
+                pass
+            except DataError as error:
+                totals.complete = error.kind == "no_rows"
+                # Where faults are why no row is left, they say more.
+                if not (totals.complete and self._faults.any_in_source):
+                    self._faults.add(error)
+            self._losses.update(losses_of(loader))
+        return totals
+
+    def _one_pass(self, name: str) -> "Loader":
+        options = values_of(self._whole.options) | _ONE_PASS | {"on_error": self._faults}
+        if isinstance(options["data"], Mapping):
+            entry = options["data"][name]
+            options["data"] = {name: {**entry, "weight": None} if isinstance(entry, Mapping) else entry}
+        # A sample is shuffled, so that it draws on many files, but through a window that fills at once.
+        window = min(options["shuffle_window"], MIB)
+        return self._graph.call(**options | {"shuffle": self._sample is not None, "shuffle_window": window})
+
+    def _steps(self, sources: list[SourceTotals]) -> int | None:
+        options, rows = self._whole.options, sum(source.rows for source in sources)
+        if options.epoch_size and (options.repeat or any(source.weight for source in sources)):
+            rows = options.epoch_size
+        elif not all(source.complete for source in sources):
+            return None
+        steps, rest = divmod(min(rows, options.epoch_size or rows), self._whole.layout.global_batch)
+        return steps + (rest > 0 and not options.drop_last)
