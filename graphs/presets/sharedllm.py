@@ -1,5 +1,16 @@
-"""Not built yet."""
+"""SharedLLM (arXiv 2410.19318)."""
 
 from tokenloom.graphs.presets.base import Preset
+from tokenloom.schemas.batch import Batch
 
-PRESETS: dict[str, Preset] = {}
+
+def _with_lengths_as_a_list(batch: Batch) -> Batch:
+    return Batch.of({**batch, "query_length": batch["query_length"].tolist()}, batch.info)
+
+
+PRESETS = {
+    "sharedllm": Preset("context", {"seq_len": 4096, "num_context": 4, "context_size": 1024}),
+    "sharedllm_instruct": Preset(
+        "long_instruct", {"seq_len": 4096, "num_context": 16, "context_size": 256}, _with_lengths_as_a_list
+    ),
+}

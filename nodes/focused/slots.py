@@ -1,0 +1,101 @@
+"""Doc-aware packing: a document stays at one place in the batch, from step to step."""
+
+from collections import deque
+
+import numpy as np
+from torchdata.nodes import BaseNode
+
+from tokenloom.nodes.core.ledger import count
+from tokenloom.nodes.core.node import Stage, State
+from tokenloom.nodes.focused.held import Files, Held
+from tokenloom.nodes.focused.shifted import DOCUMENTS, TOKENS
+from tokenloom.schemas.items import Row
+
+
+class _Slot:
+    def __init__(self, documents: list[Held]) -> None:
+        self.documents = deque(documents)
+        self.tokens = sum(len(held.ids) - held.used for held in documents)
+
+    def add(self, document: Row) -> None:
+        self.documents.append(held := Held(document))
+        self.tokens += len(held.ids)
+
+    def cut(self, seq_len: int) -> Row:
+        """Up to `seq_len` + 1 tokens, of which the last stays, to start the next row."""
+        if self.tokens <= 1:
+            return Row({"input_ids": np.empty(0, np.int32), "loss": np.empty(0, bool)}, [], filler=True)
+        first = self.documents[0]
+        wanted = inputs = min(seq_len, self.tokens - 1)
+        offset, ids, losses, origins = first.used, [], [], []
+        sources: dict[str, int] = {}
+        while True:
+            held = self.documents[0]
+            ids.append(held.ids[held.used : held.used + wanted + 1])
+            losses.append(held.loss[held.used : held.used + wanted + 1])
+            origins += held.row.origins
+            if taken := min(wanted, len(ids[-1])):
+                source = held.row.fields["source"]
+                sources[source] = sources.get(source, 0) + taken
+            held.used, wanted = held.used + taken, wanted - taken
+            if held.used < len(held.ids):
+                break
+            self.documents.popleft()
+        self.tokens -= inputs
+        fields = {"input_ids": np.concatenate(ids), "loss": np.concatenate(losses), "sources": sources}
+        return Row(fields, origins, inputs, first.row.epoch, offset)
+
+
+class SlotPack(Stage[Row, Row]):
+    """Takes a row for each document, and at each step gives `slot_rows` rows of each of its slots in turn.
+
+    Once the documents end, a slot that has run dry gives fillers, so that the others keep their places. Without
+    `keep_tail` the stream ends there instead. A slot may lag any distance behind the source, so no position could
+    rebuild it cheaply, and the state holds its tokens.
+    """
+
+    takes = gives = Row
+
+    def __init__(
+        self, source: BaseNode[Row], seq_len: int, slots: int, slot_rows: int, files: Files, keep_tail: bool = True
+    ) -> None:
+        super().__init__(source)
+        self._seq_len, self._slot_count, self._slot_rows = seq_len, slots, slot_rows
+        self._files, self._keep_tail = files, keep_tail
+
+    def restore(self, state: State | None) -> State | None:
+        saved = state["slots"] if state else [[]] * self._slot_count
+        self._slots = [_Slot([Held.restored(held, self._files) for held in slot]) for slot in saved]
+        self._served: int = state["served"] if state else 0
+        return state["source"] if state else None
+
+    def get_state(self) -> State:
+        slots = [[held.state() for held in slot.documents] for slot in self._slots]
+        return {"source": self.source.state_dict(), "slots": slots, "served": self._served}
+
+    def next(self) -> Row:
+        if not self._served and not self._fill() and not self._has_tail():
+            raise StopIteration
+        row = self._slots[self._served // self._slot_rows].cut(self._seq_len)
+        self._served = (self._served + 1) % (self._slot_count * self._slot_rows)
+        count(TOKENS, row.tokens)
+        return self.checked(row)
+
+    def _fill(self) -> bool:
+        """Whether the documents sufficed for a full step."""
+        for slot in self._slots:
+            while slot.tokens <= self._seq_len * self._slot_rows:
+                try:
+                    slot.add(self.pull())
+                except StopIteration:
+                    return False
+                count(DOCUMENTS)
+        return True
+
+    def _has_tail(self) -> bool:
+        left = sum(max(0, slot.tokens - 1) for slot in self._slots)
+        if self._keep_tail:
+            return left > 0
+        count("cut/tail_tokens", left)
+        self._slots = [_Slot([]) for _ in self._slots]
+        return False

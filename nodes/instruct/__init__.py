@@ -1,0 +1,1 @@
+"""The nodes that share out a long instruction between an encoder and a decoder."""

@@ -1,0 +1,12 @@
+"""An instruction and its answer."""
+
+from typing import Any, NotRequired
+
+from pydantic import StrictStr
+from typing_extensions import TypedDict
+
+
+class InstructionRecord(TypedDict):
+    instruction: StrictStr
+    output: StrictStr
+    id: NotRequired[Any]
