@@ -36,11 +36,16 @@ def place_of(options: Options) -> tuple[int, int]:
     return rank, world_size
 
 
+def usable_cores() -> int:
+    """This rank's share of the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def worker_count(options: Options) -> int:
     if options.workers is not None:
         return options.workers
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = usable_cores()
     return min(_MOST_WORKERS, share) if share > 1 else 0
 
 

@@ -1,0 +1,120 @@
+"""`tokenloom prepare`: token files for `pretrain`, and windows for `context`."""
+
+import multiprocessing
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import MIB
+from tokenloom.tools.flags import Target, Words, recipe_from_words, recipe_of
+from tokenloom.tools.output_folder import OutputFolder
+from tokenloom.tools.terminal import AsJson, progress, say, say_json, say_table
+
+PART_BYTES = 128 * MIB
+_ONE_PASS = {"batch_size": 1, "shuffle": False, "repeat": True, "epoch_size": None, "lanes": 1, "device": None}
+_ONE_RANK = {"rank": 0, "world_size": 1, "mesh": None}
+
+
+def prepare(
+    target: Target, data: Any = None, *, out: str | os.PathLike[str], part_bytes: int = PART_BYTES, **options: Any
+) -> dict[str, int] | None:
+    """Write the data in file order to the folder `out`, going on from any earlier attempt, and give the totals.
+
+    It starts `workers` processes, by default one for each core. Under torchrun each rank writes its own parts, and a
+    rank that finishes before the others gives None.
+    """
+    from tokenloom.graphs.ranks import place_of, usable_cores
+
+    recipe = recipe_of(target, data, **options)
+    job = _Job(recipe, out, part_bytes)
+    rank, world_size = place_of(job.options)
+    own = [number for number in job.folder.begin() if number % world_size == rank]
+    processes = min(len(own), usable_cores() if job.options.workers is None else job.options.workers)
+    with progress("parts", len(own), shown=rank == 0) as advance:
+        for _ in map(job.write, own) if processes <= 1 else _in_processes(processes, own, recipe, out, part_bytes):
+            advance(1)
+    counts = job.folder.finish()
+    return None if counts is None else dict(sum(map(Counter, counts), Counter[str]()))
+
+
+class _Job:
+    def __init__(self, recipe: Mapping[str, Any], out: str | os.PathLike[str], part_bytes: int) -> None:
+        from tokenloom.graphs.presets import preset_named
+        from tokenloom.graphs.recipe import loader_of
+        from tokenloom.graphs.state import read_header
+        from tokenloom.tools.prepared_parts import WRITERS, parts_of
+
+        self._graph = preset_named(recipe["preset"]).graph if "preset" in recipe else recipe.get("graph", "")
+        if self._graph not in WRITERS:
+            raise OptionError(f"prepare serves {' and '.join(WRITERS)}. {self._graph} reads its data as it is.")
+        # Token files don't depend on the length of rows, and side datasets are made from the windows afterwards.
+        defaults = {"seq_len": 2048} if self._graph == "pretrain" else {}
+        unaligned = {} if defaults else {"retrieval": None, "distill": None, "contexts": "previous"}
+        loader = loader_of({**defaults, **recipe, **unaligned, **_ONE_PASS, **_ONE_RANK})
+        self.options = replace(loader.options, **{name: recipe.get(name) for name in _ONE_RANK})
+        self._encoder, self._parts = loader.encoder, parts_of(loader, part_bytes)
+        self._is_mix = isinstance(recipe["data"], Mapping)
+        for name in loader.sources:
+            if name != Path(name).name or name.startswith((".", "_")):
+                raise OptionError(f"The source {name!r} will name a folder of data. Give it a plain name.")
+        fingerprint = read_header(loader.state_dict()).fingerprint.model_dump(mode="json")
+        self.folder = OutputFolder(out, {"part_bytes": part_bytes, **fingerprint}, len(self._parts))
+
+    def write(self, number: int) -> None:
+        from tokenloom.tools.prepared_parts import write_part
+
+        part = self._parts[number]
+        stem = Path(part.name if self._is_mix else "", f"part-{number:06}")
+        self.folder.write_part(number, lambda scratch: write_part(self._graph, part, self._encoder, scratch / stem))
+
+
+def _in_processes(processes: int, parts: list[int], *job: Any) -> Iterator[None]:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_worker, job) as pool:
+        try:
+            for written in as_completed([pool.submit(_write_in_worker, number) for number in parts]):
+                yield written.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+_worker_jobs: list[_Job] = []
+
+
+def _start_worker(*job: Any) -> None:
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    _worker_jobs.append(_Job(*job))
+
+
+def _write_in_worker(number: int) -> None:
+    _worker_jobs[0].write(number)
+
+
+def command(
+    words: Words,
+    out: Annotated[Path, typer.Option(help="The folder to write. It appears once it is whole.")],
+    part_bytes: Annotated[int, typer.Option(min=1, help="Stored bytes in each part of a large file.")] = PART_BYTES,
+    as_json: AsJson = False,
+) -> None:
+    """Write token files for pretrain, or windows for context. Run it again to go on after a stop."""
+    counts = prepare(recipe_from_words(words), out=out, part_bytes=part_bytes)
+    if as_json:
+        say_json({"out": out, "whole": counts is not None, "counts": counts})
+    elif counts is None:
+        say("This rank's parts are written. The last rank to finish completes the folder.")
+    else:
+        say(f"Wrote {out}.")
+        say_table(("", "count"), sorted(counts.items()))
