@@ -40,6 +40,7 @@ def build(
     mix_by: Literal["rows", "tokens"] = "rows",
     together: int = 1,
     fingerprint: Mapping[str, Any] | None = None,
+    source_fingerprint: Mapping[str, Mapping[str, Any]] | None = None,
     kept: dict[str, Any] | None = None,
     **options: Any,
 ) -> Loader:
@@ -56,6 +57,7 @@ def build(
         mix_by: Whether weights are shares of rows, or of the tokens in rows of unequal length.
         together: How many consecutive rows of a lane stay on one rank.
         fingerprint: JSON values, besides the options, that a loaded state must agree on.
+        source_fingerprint: The same for single sources, by name.
         kept: JSON values that the state saves. Loading one updates this dict.
         options: Those of every graph. Pass as `tokenizer` the Encoder that your nodes use, so that states check it.
     """
@@ -90,6 +92,8 @@ def build(
     depth = _PREFETCH if settings.prefetch is None else settings.prefetch
     root = Prefetch(node, depth) if settings.device is None else ToDevice(node, settings.device, depth)
     known = fingerprint_of(settings, sources, encoder, fingerprint or {})
+    for name, values in (source_fingerprint or {}).items():
+        known.sources[name].options.update(values)
     return Loader(root, batcher, chains, encoder, known, {} if kept is None else kept)
 
 

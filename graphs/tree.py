@@ -27,6 +27,8 @@ def _lines(last: BaseNode[Any], indent: str) -> Iterator[str]:
         elif isinstance(node, Mix):
             for cursor in node.cursors:
                 yield from _lines(cursor, indent + "  ")
+        elif isinstance(node, Cursor):
+            indent += "  "
 
 
 def _detail(node: BaseNode[Any]) -> str:
