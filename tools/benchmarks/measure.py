@@ -1,0 +1,58 @@
+"""The one stopwatch, for tokenloom and its peers alike. It needs only the standard library."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+SEQ_LEN, BATCH_SIZE = 2048, 8
+
+Figures = dict[str, float]
+
+
+def cpu_seconds() -> float:
+    """Of all this process's threads, and of its children that have ended."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def peak_mib() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
+    """Times `make`, which is the start-up, and apart from that a pass over its batches.
+
+    The pass includes the wait for the first batch: a loader that fills a window does much of its work there.
+    """
+    begun = time.perf_counter()
+    batches = make()
+    started, cpu = time.perf_counter(), cpu_seconds()
+    rows, tokens, first = 0, 0, math.nan
+    for batch in batches:
+        if not rows:
+            first = time.perf_counter() - started
+        ids = batch.get("input_ids", batch.get("input_tokens")) if isinstance(batch, Mapping) else batch
+        rows, tokens = rows + len(ids), tokens + math.prod(ids.shape)
+    if not rows:
+        raise ValueError("The pass gave no batch: the data is too small.")
+    return {
+        "rows": rows,
+        "tokens": tokens,
+        "wall_seconds": time.perf_counter() - started,
+        "cpu_seconds": cpu_seconds() - cpu,
+        "startup_seconds": started - begun,
+        "first_batch_seconds": first,
+        "peak_mib": peak_mib(),
+    }
+
+
+def per_cpu_second(figures: Figures) -> float:
+    return figures["tokens"] / figures["cpu_seconds"]
+
+
+def per_second(figures: Figures) -> float:
+    return figures["tokens"] / figures["wall_seconds"]
