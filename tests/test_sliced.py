@@ -111,6 +111,14 @@ def test_cuts_and_drops_are_counted(tmp_path):
     assert loader.stats()["counts"] == counts
 
 
+def test_positions_past_the_last_token_are_counted(tmp_path):
+    end = len(ids_of("a river"))
+    chats = [{"messages": [message("assistant", "a river", 1, last)]} for last in (end, end + 1)]
+    loader = sliced(write_jsonl(tmp_path / "a.jsonl", chats))
+    assert [batch["slice_pos"][0][1] for batch in take(loader)] == [end, end + 1]
+    assert loader.stats()["counts"] == {"suspect/slice_past_end": 1}
+
+
 def test_a_filler_has_no_loss_of_either_kind(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"messages": [message("assistant", "a river stone", 1, 2)]}])
     (batch,) = sliced(data, rank=1, world_size=2)

@@ -64,6 +64,7 @@ class SlicedRows(Map[Records, RowBlock]):
         cut = {name: column[: self._options.seq_len] for name, column in columns.items()}
         inside = cut["slice_pos"] <= self._last_position
         cut["slice_pos"] = np.where(inside, cut["slice_pos"], NO_SLICE)
+        count("suspect/slice_past_end", bool(columns["slice_pos"].max(initial=0) > len(columns["input_ids"])))
         count("cut/tokens", len(columns["input_ids"]) - len(cut["input_ids"]))
         count("cut/slices", len(columns["slice_pos"]) - int(np.count_nonzero(inside)))
         return cut
