@@ -199,8 +199,8 @@ def test_resume_and_layouts(data, split, repeat):
 
 
 def test_bad_records_and_options(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [*examples(1), {"instruction": "a"}])
-    with pytest.raises(RecordError, match='line 2: no field "output"'):
+    path = write_jsonl(tmp_path / "a.jsonl", [*examples(1), {"instruction": "a", "answer": "b"}])
+    with pytest.raises(RecordError, match='line 2: no field "output" \\(found: instruction, answer\\)'):
         take(long_instruct(path))
     assert [batch.info.ids for batch in long_instruct(path, on_error="skip")] == [[0]]
     with pytest.raises(OptionError, match="'encoder_first', 'decoder_first' or 'head'"):
@@ -215,3 +215,10 @@ def test_the_sharedllm_instruct_preset(data):
     assert batch["encoder_input_ids"].shape == (2, 16, 256)
     assert batch["query_length"] == batch["attention_mask"].sum(1).tolist()
     assert loader.options.seq_len == 4096
+
+
+def test_the_sharedllm_preset(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(sentences(700))}])
+    with graphs.preset("sharedllm", path, tokenizer=tokenizer(), batch_size=1) as loader:
+        batch = next(iter(loader))
+    assert (batch["input_ids"].shape, batch["encoder_input_ids"].shape) == ((1, 4096), (1, 4, 1024))

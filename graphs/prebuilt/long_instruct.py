@@ -10,7 +10,6 @@ from tokenloom.nodes.instruct.split import SplitInstruction
 from tokenloom.nodes.instruct.tokenize import TokenizeInstructions
 from tokenloom.nodes.pack.rows import AsRows
 from tokenloom.nodes.sources.source import Source
-from tokenloom.nodes.storage.reading import Reading
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.long_instruct import LongInstructOptions
@@ -31,7 +30,6 @@ def long_instruct(options: LongInstructOptions) -> Loader:
     return build(
         options,
         tokenizer=encoder,
-        reading=lambda own: Reading(fields=tuple(InstructionRecord.__annotations__)),
         rows=rows,
         batches=lambda steps: PadInstructions(steps, options.context_size, least_contexts, eos_id),
     )

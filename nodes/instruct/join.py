@@ -2,6 +2,7 @@
 
 The fast engine gives no offsets, and Hugging Face's cost too much for a whole long text. So Hugging Face tokenizes only
 a few characters around the join, and the ids show whether that sample was divided as the whole text was.
+Unlike adding up token lengths, as chats do, this also serves tokenizers that add a space, such as Llama 2's.
 """
 
 from collections.abc import Sequence
