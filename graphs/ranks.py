@@ -1,6 +1,5 @@
 """Where this process stands among the ranks, and what it may use."""
 
-import math
 import os
 import warnings
 
@@ -52,7 +51,7 @@ def worker_count(options: Options) -> int:
 def warn_of_repeated_work(layout: Layout, endless: bool) -> None:
     factor = layout.world_size // layout.stride
     if factor >= _REPEATS_WORTH_A_WARNING:
-        better = math.lcm(layout.world_size, 8)
+        better = layout.world_size
         remedy = f"lanes={better}" if endless else f"repeat=True with lanes={better}, and no epoch_size,"
         warnings.warn(
             f"With lanes={layout.lanes} on {layout.world_size} ranks, each row is read and tokenized by {factor} "

@@ -32,7 +32,7 @@ def _read_one(path: Path) -> dict[str, str]:
             saved = _read_distributed(path)
         else:
             saved = _load(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
-    except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except (OSError, ValueError, AttributeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise StateError(
             f"Cannot read {path} as JSON, a torch.save file of plain values or a torch.distributed.checkpoint folder: "
             + str(error).partition("\n")[0]

@@ -43,6 +43,17 @@ class Policy:
             log.warning("Some of the data is counted as %s. loader.stats() says how much.", reason)
 
 
+class Unreported(Policy):
+    """For a look ahead at the data: the run itself comes to the same records, and reports them."""
+
+    def on_fault(self, error: DataError) -> None:
+        if not isinstance(error, RecordError):
+            raise error
+
+    def on_loss(self, reason: str) -> None:
+        pass
+
+
 class Ledger:
     """Counts by name. `with ledger:` makes it the open one in this thread."""
 
