@@ -1,14 +1,14 @@
 """The labels and positions of packed rows."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.batch.collate import Collate, padded
-from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.options.pretrain import PackedBatchOptions
 
 
 class LabelPacked(Collate):
@@ -27,12 +27,16 @@ class LabelPacked(Collate):
         isolate: bool = True,
         cu_seqlens: bool = False,
         shift_labels: bool = False,
-        ignore_index: int = IGNORE_INDEX,
     ) -> None:
         super().__init__(source)
-        self._seq_len, self._pad_id, self.ignore_index = seq_len, pad_id, ignore_index
+        self._seq_len, self._pad_id = seq_len, pad_id
         self._isolate, self._cu_seqlens, self._shift_labels = isolate, cu_seqlens, shift_labels
         self._positions = np.arange(seq_len)
+
+    @classmethod
+    def of(cls, source: BaseNode[Step], seq_len: int, pad_id: int, options: PackedBatchOptions) -> Self:
+        flags = {name: getattr(options, name) for name in ("isolate", "cu_seqlens", "shift_labels")}
+        return cls(source, seq_len, pad_id, **flags)
 
     def arrays(self, rows: list[Row]) -> dict[str, Any]:
         width, ignore = self._seq_len, self.ignore_index

@@ -24,7 +24,7 @@ _ANY_TOOL = {"type": "function", "function": {"name": "f", "description": "f", "
 class ChatEncoder:
     """`render` gives a chat's text and the spans with loss, and `tokenize` takes any such texts. Threads may share it.
 
-    Pass `encoder`, `fingerprint` and `kept` to `graphs.build`. Spellings in `placeholders` are never escaped or counted.
+    Pass `encoder`, `fingerprint` and `kept` to `graphs.build`. `placeholders` are never escaped or counted.
     """
 
     def __init__(self, options: ChatOptions, placeholders: Collection[str] = ()) -> None:

@@ -9,6 +9,7 @@ from tokenloom.schemas.records.chat import (
     AlpacaRecord,
     Chat,
     CompletionRecord,
+    ConsistencyRecord,
     MessagesRecord,
     PairRecord,
     ShareGptRecord,
@@ -18,6 +19,7 @@ Messages = list[dict[str, Any]]
 
 _MESSAGES, _SHAREGPT = RecordSchema(MessagesRecord), RecordSchema(ShareGptRecord)
 _COMPLETION, _ALPACA, _PAIR = RecordSchema(CompletionRecord), RecordSchema(AlpacaRecord), RecordSchema(PairRecord)
+_CONSISTENCY = RecordSchema(ConsistencyRecord)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _MEND = 'Mend the record, or pass on_error="skip".'
 
@@ -26,6 +28,11 @@ def id_of(record: Any) -> Any:
     if not isinstance(record, dict):
         return None
     return record.get("uuid") if record.get("id") is None else record["id"]
+
+
+def consistency_of(record: Any) -> float | None:
+    score: float | None = _CONSISTENCY.one(record).get("consistency")
+    return score
 
 
 def chat_of(record: Any) -> Chat:

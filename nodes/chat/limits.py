@@ -9,7 +9,7 @@ from tokenloom.schemas.options.chat import ChatOptions
 
 
 def within_limits(sides: Sequence[Example], options: ChatOptions, cut_at: int | None = None) -> Sequence[Example]:
-    """A row's examples, truncated at `cut_at` or seq_len if need be. If one must go all do, and the reason is counted."""
+    """A row's examples, truncated at `cut_at` or seq_len if need be. If one must go all do, with a counted reason."""
     lengths = [len(side.ids) for side in sides]
     longest, cut = max(lengths), 0
     if min(lengths) < options.min_length:

@@ -121,5 +121,5 @@ def _after(mark: str, text: str) -> str | None:
 
 def _shared(frame: str, other: str) -> str:
     """How two frames both start, short of a tag in which they part."""
-    same = commonprefix([frame, other])
+    same = commonprefix([frame, other])  # noqa: RUF071
     return same if same in (frame, other) else _OPEN_TAG.sub("", same)

@@ -71,6 +71,12 @@ class SftOptions(PaddedChatOptions, PackedBatchOptions):
         for name, given in (padded_only if self.packing else packed_only).items():
             if given:
                 raise OptionError(f"{name} does not apply with packing={self.packing!r}. Change one of the two.")
+        if self.group_by_length and self.lane_count > 1:
+            raise OptionError("group_by_length needs lanes=1: several lanes would interleave its groups.")
+
+    @property
+    def lane_count(self) -> int:
+        return self.lanes or (1 if self.group_by_length else super().lane_count)
 
 
 @dataclass(frozen=True, kw_only=True)
