@@ -1,5 +1,7 @@
 """Decompression that notices a truncated file, which the libraries' own readers may not."""
 
+from torchdata.nodes import BaseNode
+
 from tokenloom.nodes.core.node import Stage, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.read.codecs import CODEC_ERRORS, CODECS, Decompressor
@@ -20,8 +22,12 @@ class Decompress(Stage[Chunk, Chunk]):
     takes = gives = Chunk
     _file: DataFile
 
+    def __init__(self, source: BaseNode[Chunk], start: int = 0) -> None:
+        super().__init__(source)
+        self._start = start
+
     def restore(self, state: State | None) -> None:
-        self._offset: int = state["offset"] if state else 0
+        self._offset: int = state["offset"] if state else self._start
         self._to_discard = self._offset
         self._codec: Decompressor | None = None
         self._unread = b""

@@ -1,25 +1,59 @@
 """From paths, folders and patterns to the files that they hold."""
 
 import os
-import re
 from typing import Any
 
-import fsspec
-
-from tokenloom.schemas.errors import OptionError
+from tokenloom.nodes.core.ledger import log
+from tokenloom.nodes.storage.folders import Found
+from tokenloom.nodes.storage.names import KNOWN, expand_braces
+from tokenloom.nodes.storage.places import locate
+from tokenloom.nodes.storage.store import Entry, Store
+from tokenloom.nodes.storage.walk import WILDCARD, files_below, matches
+from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions
 
 
 def find_files(data: Any, options: ReadOptions) -> list[DataFile]:
     """The data files of a path, folder, pattern or URL, or of a list of them: as listed, then in natural order."""
-    files = []
-    for entry in data if isinstance(data, list | tuple) else [data]:
-        fs, path = fsspec.url_to_fs(os.fspath(entry), **(options.storage_options or {}))
-        found = fs.find(path, detail=True) or fs.glob(path, detail=True)
-        if not found:
-            raise OptionError(f"No file matches {os.fspath(entry)!r}.")
-        for name in sorted(found, key=lambda name: [int(p) if p.isdigit() else p for p in re.split(r"(\d+)", name)]):
-            compression = {"zst": "zstd", "gz": "gzip"}.get(name.rpartition(".")[2])
-            files.append(DataFile(fs, name, name, found[name]["size"], "jsonl", compression))
+    urls = data if isinstance(data, list | tuple) else [data]
+    if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
+        raise OptionError(f"data should be a path, folder, pattern or URL, or a list of them, not {data!r:.80}.")
+    files = [file for url in urls for file in _files_at(os.fspath(url), options)]
+    for file in files:
+        if file.format == "bin" and options.token_dtype is None:
+            raise OptionError(
+                f'{file.url} has no .idx to tell the type of its ids. Pass token_dtype, such as "uint16".'
+            )
     return files
+
+
+def _files_at(url: str, options: ReadOptions) -> list[DataFile]:
+    store, path, meta = locate(url, options)
+    names = expand_braces(path)
+    if len(names) > 1 and store.entry(path):
+        names = [path]
+    entries = {file.path: file for name in names for entry in _named(store, name) for file in files_below(store, entry)}
+    found = Found(store, entries, meta)
+    files = found.data_files()
+    others = ", ".join(printable(store.name(other)) for other in found.others[:5])
+    if not files:
+        if found.others == [path]:
+            raise OptionError(f"The name of {store.url(path)} tells no format. {KNOWN}. Rename it, or link to it.")
+        raise OptionError(f"{store.url(path)} holds no data files (found: {others or 'nothing'}). {KNOWN}.")
+    if found.others:
+        log.warning("Not read as data in %s: %d file(s), such as %s", store.url(path), len(found.others), others)
+    return files
+
+
+def _named(store: Store, path: str) -> list[Entry]:
+    """What a path stands for: itself, else the matches of a pattern, else the Megatron files with that prefix."""
+    # Some stores refuse to look up a name with a star.
+    entry = None if "*" in path else store.entry(path)
+    if not entry and WILDCARD.search(path):
+        entries = list(matches(store, path))
+    else:
+        entries = list(filter(None, [entry or store.entry(f"{path}.idx")]))
+    if not entries:
+        raise OptionError(f"No file matches {store.url(path)!r}. Check the path.")
+    return entries

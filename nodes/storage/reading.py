@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenloom.schemas.options.common import ReadOptions
 
-BLOCK_BYTES = 256 << 10
+BLOCK_BYTES = 512 << 10
 """Raw bytes in a block: enough to make the cost per block small, few enough to start fast. It shapes the stream."""
 
 

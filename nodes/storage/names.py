@@ -1,0 +1,63 @@
+"""What a file's name says about it."""
+
+import re
+
+FORMAT_OF = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "json": "json",
+    "txt": "text",
+    "text": "text",
+    "csv": "csv",
+    "tsv": "tsv",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+    "mds": "mds",
+    "bin": "bin",
+    "npy": "npy",
+}
+COMPRESSION_OF = {"zst": "zstd", "zstd": "zstd", "gz": "gzip", "gzip": "gzip", "bz2": "bz2", "xz": "xz"}
+KNOWN = f"Known are .{', .'.join(FORMAT_OF)}, each of which may be followed by .{', .'.join(COMPRESSION_OF)}"
+
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|changelog|notice|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|_success"
+    r"|_(common_)?metadata|__macosx|__pycache__",
+    re.IGNORECASE,
+)
+
+
+def kind_of(name: str) -> tuple[str | None, str | None]:
+    """The format, or None if the name tells of none, and the compression."""
+    suffixes = name.lower().split(".")[1:]
+    compression = COMPRESSION_OF.get(suffixes[-1]) if suffixes else None
+    if compression:
+        suffixes.pop()
+        if not suffixes or suffixes[-1].isdecimal():
+            return "json", compression
+    return FORMAT_OF.get(suffixes[-1]) if suffixes else None, compression
+
+
+def is_never_data(name: str) -> bool:
+    return name.startswith(".") or _ABOUT_THE_DATA.fullmatch(name) is not None
+
+
+def natural_order(path: str) -> list[list[int | str]]:
+    """A sort key that puts part-2 before part-10."""
+    return [
+        [*(int(run) if i % 2 else run for i, run in enumerate(re.split(r"([0-9]+)", part))), -1, part]
+        for part in path.split("/")
+    ]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """The names that {train,test} and {000..127} stand for."""
+    found = re.search(r"\{([0-9]+)\.\.([0-9]+)\}|\{([^{}]*,[^{}]*)\}", pattern)
+    if not found:
+        return [pattern]
+    first, last, listed = found.groups()
+    choices = listed.split(",") if listed else [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
+    before, after = pattern[: found.start()], pattern[found.end() :]
+    return [name for choice in choices for name in expand_braces(before + choice + after)]
