@@ -1,0 +1,61 @@
+"""Real ranks on the loopback. They fork from one server that has made the slow imports, so each starts at once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_SLOW_IMPORTS = [
+    "helpers",
+    "tokenloom.graphs",
+    "tokenloom.graphs.trainers.accelerate",
+    "tokenloom.graphs.trainers.lightning",
+    "tokenloom.graphs.trainers.transformers",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+]
+ON_CPU = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+SECONDS_TO_A_HANG = 400
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(world_size, function, *arguments, exit_code=0):
+    """Calls the function in each of so many processes, with torchrun's variables, and gives what each returned."""
+    _CONTEXT.set_forkserver_preload(_SLOW_IMPORTS)
+    shared = {**os.environ, **ON_CPU, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+    with tempfile.TemporaryDirectory() as folder:
+        results = [Path(folder, str(rank)) for rank in range(world_size)]
+        ranks = [
+            _CONTEXT.Process(target=_rank, args=(shared, result, function, arguments), daemon=True)
+            for result in results
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(SECONDS_TO_A_HANG)
+                assert process.exitcode == exit_code
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+        return [pickle.loads(result.read_bytes()) for result in results if result.exists()]
+
+
+def _rank(environment, result, function, arguments):
+    import torch
+
+    os.environ.update(environment, RANK=result.name, LOCAL_RANK=result.name)
+    torch.set_num_threads(1)
+    result.write_bytes(pickle.dumps(function(*arguments)))
