@@ -61,13 +61,13 @@ class LoaderTrainer(Trainer):
             return self.get_eval_dataloader(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The loss is the mean over targets, where the Trainer's would weigh a short step as a full one."""
         self._eval_sums = torch.zeros(2, device=self.args.device)
-        output: Any = super().evaluation_loop(*args, **kwargs | {"metric_key_prefix": metric_key_prefix})
+        output: Any = super().evaluation_loop(*args, **kwargs)
         loss, weight = self.accelerator.reduce(self._eval_sums, "sum").tolist()
         if weight:
-            output.metrics[f"{metric_key_prefix}_loss"] = loss / weight
+            output.metrics[kwargs.get("metric_key_prefix", "eval") + "_loss"] = loss / weight
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
