@@ -11,7 +11,7 @@ from tokenloom.nodes.pack.shuffle_rows import ShuffleRows
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.nodes.tokens.encoder import Encoder
-from tokenloom.schemas.errors import DataError, RecordError
+from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.context import DomainOptions
 from tokenloom.schemas.records.fields import top_level
@@ -19,13 +19,17 @@ from tokenloom.schemas.records.fields import top_level
 # The first batch, and a resume, wait until these rows are tokenized, so they are a small part of the window.
 _WINDOW_BYTES_PER_TOKEN = 64
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096
+_MOST_FAULTS = 10_000
 
 
 class _Unreported(Policy):
-    """The run itself comes to the same records, and reports them."""
+    """For a first look at the data. The run itself comes to the same faults, and reports them."""
+
+    _faults = 0
 
     def on_fault(self, error: DataError) -> None:
-        if not isinstance(error, RecordError):
+        self._faults += 1
+        if self._faults > _MOST_FAULTS:
             raise error
 
     def on_loss(self, reason: str) -> None:

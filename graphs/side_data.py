@@ -22,7 +22,8 @@ _Folder = Source[ContextOptions]
 
 class SideData(NamedTuple):
     partners: dict[tuple[str, str], Partner]
-    fingerprint: dict[str, str]
+    digests: dict[str, str]
+    """Of its files, by source."""
 
 
 def side_data(options: ContextOptions, option: str, columns: tuple[str, ...]) -> SideData:
@@ -31,12 +32,12 @@ def side_data(options: ContextOptions, option: str, columns: tuple[str, ...]) ->
     for name, (own, _) in source_options(options).items():
         files: list[DataFile] = []
         for main, side in _folder_pairs(name, own, option):
-            partners = _partners(_opened(main, own, ("token_ids",)), opened := _opened(side, own, columns), option)
-            for url, partner in partners.items():
+            main_folder, side_folder = _opened(main, own, ("token_ids",)), _opened(side, own, columns)
+            for url, partner in _partners(main_folder, side_folder, option).items():
                 if found.partners.setdefault((name, url), partner) is not partner:
                     raise OptionError(f"{url} is listed twice, so it has no one place in {option}. List it once.")
-            files += opened.files
-        found.fingerprint[f"the digest of the {option} files of source {name!r}"] = digest_of_files(files)
+            files += side_folder.files
+        found.digests[name] = digest_of_files(files)
     return found
 
 

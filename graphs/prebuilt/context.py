@@ -36,10 +36,11 @@ def context(options: ContextOptions) -> Loader:
     encoder = Encoder.of(options) if needs_tokenizer or options.tokenizer is not None else None
     vocabulary = Vocabulary(encoder)
     eos_id = encoder.need("eos") if encoder and options.filled_with == "dummy" else 0
+    sources = source_options(options)
     readers: dict[str, Passages | Teacher] = {}
     if encoder and options.filled_with == "retrieved":
         readers["retrieval"] = Passages(options, encoder.need("pad"), vocabulary)
-    if any(own.distill is not None for own, _ in source_options(options).values()):
+    if any(own.distill is not None for own, _ in sources.values()):
         readers["distill"] = Teacher(options.seq_len)
     sides = {option: side_data(options, option, reader.columns) for option, reader in readers.items()}
     columns = ["prev_token_ids", *["context_scores"] * (options.placement == "replug")]
@@ -59,7 +60,10 @@ def context(options: ContextOptions) -> Loader:
         record_rows=ready_tokens,
         rows=lambda records, source: text_windows(records, source, encoder),
         batches=batches,
-        fingerprint={name: digest for side in sides.values() for name, digest in side.fingerprint.items()},
+        source_fingerprint={
+            name: {f"the digest of the {option} files": side.digests[name] for option, side in sides.items()}
+            for name in sources
+        },
     )
 
 
