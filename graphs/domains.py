@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import fsspec
-
 from tokenloom.graphs.sources import source_options
+from tokenloom.nodes.storage.places import locate
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import ReadOptions
 from tokenloom.schemas.options.context import DomainOptions
 
 OptionsT = TypeVar("OptionsT", bound=DomainOptions)
@@ -24,7 +24,7 @@ def with_folders(options: OptionsT) -> OptionsT:
 
 
 def folders_of(data: Any, options: DomainOptions) -> list[str]:
-    roots = roots_of(data, options.storage_options)
+    roots = roots_of(data, options)
     if options.domains is None:
         return roots
     lists = _domain_lists(options.domains)
@@ -34,19 +34,19 @@ def folders_of(data: Any, options: DomainOptions) -> list[str]:
     return [f"{root.rstrip('/')}/{domain}" for root, domains in pairs for domain in domains]
 
 
-def roots_of(data: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+def roots_of(data: Any, options: ReadOptions) -> list[str]:
     """A string is split at its commas, unless they are part of a pattern or of a real name."""
     roots = list(data) if isinstance(data, list | tuple) else [data]
     if not roots or not all(isinstance(root, str | os.PathLike) for root in roots):
         raise OptionError(f"Expected a path, folder, pattern or URL, or a list of them, not {data!r}.")
-    if isinstance(data, str) and "," in data and "{" not in data and not exists(data, storage_options):
+    if isinstance(data, str) and "," in data and "{" not in data and not exists(data, options):
         return [root.strip() for root in data.split(",") if root.strip()]
     return [os.fspath(root) for root in roots]
 
 
-def exists(url: str, storage_options: Mapping[str, Any] | None) -> bool:
-    fs, path = fsspec.url_to_fs(url, **(storage_options or {}))
-    return bool(fs.exists(path))
+def exists(url: str, options: ReadOptions) -> bool:
+    store, path, _ = locate(url, options)
+    return "*" not in path and store.entry(path) is not None
 
 
 def _domain_lists(domains: Any) -> list[list[str]]:

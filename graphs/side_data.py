@@ -5,13 +5,12 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-import fsspec
-
 from tokenloom.graphs.domains import folders_of, roots_of
 from tokenloom.graphs.fingerprint import digest_of_files
 from tokenloom.graphs.sources import source_options
 from tokenloom.nodes.context.join import Partner
 from tokenloom.nodes.sources.source import Source
+from tokenloom.nodes.storage.places import locate
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.schemas.errors import DataError, OptionError
 from tokenloom.schemas.files import DataFile
@@ -45,7 +44,7 @@ def _folder_pairs(name: str, options: ContextOptions, option: str) -> list[tuple
     side = getattr(options, option)
     if side is None:
         raise OptionError(f"Source {name!r} has no {option}. Give every source one.")
-    roots, side_roots = (roots_of(data, options.storage_options) for data in (options.data, side))
+    roots, side_roots = (roots_of(data, options) for data in (options.data, side))
     if len(roots) != len(side_roots):
         raise OptionError(f"{option} has the roots {side_roots}, but data has {roots}. Give one for each.")
     return list(zip(folders_of(roots, options), folders_of(side_roots, options), strict=True))
@@ -81,7 +80,7 @@ def _partners(main: _Folder, side: _Folder, option: str) -> dict[str, Partner]:
 def _by_domain(folder: _Folder) -> dict[str, list[DataFile]]:
     """Without `domains`, each subfolder of a root is one. A saved DatasetDict's split is not."""
     options, domains = folder.options, defaultdict(list)
-    root = fsspec.url_to_fs(options.data, **(options.storage_options or {}))[1].rstrip("/") + "/"
+    root = locate(options.data, options)[1] + "/"
     for file in folder.files:
         below = file.path.removeprefix(root) if options.domains is None and file.path.startswith(root) else ""
         subfolder, slash, _ = below.removeprefix(f"{options.dataset_split}/").partition("/")

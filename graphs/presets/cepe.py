@@ -6,13 +6,14 @@ from typing import Any
 from tokenloom.graphs.domains import exists, roots_of
 from tokenloom.graphs.presets.base import Preset
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.common import ReadOptions
 
 DOMAINS = ("arxiv", "book", "c4-rp", "cc", "github", "stackexchange", "wiki")
 
 
 def with_paper_domains(options: dict[str, Any]) -> dict[str, Any]:
     """The paper's domains where every root has them all. Other data, such as raw text, is read whole."""
-    data, storage = options["data"], options.get("storage_options")
+    data, storage = options["data"], ReadOptions(storage_options=options.get("storage_options"))
     if "domains" in options or isinstance(data, Mapping):
         return options
     folders = (f"{root.rstrip('/')}/{domain}" for root in roots_of(data, storage) for domain in DOMAINS)
