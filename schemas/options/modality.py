@@ -1,0 +1,86 @@
+"""One kind of item that chats refer to by a placeholder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Discriminator, Field, PositiveFloat, PositiveInt, Tag, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
+
+_Processor = Annotated[Any, WithJsonSchema({"type": ["string", "null"]})]
+_Name = Annotated[str, Field(min_length=1)]
+_CONFIG = ConfigDict(extra="forbid", use_attribute_docstrings=True, revalidate_instances="always")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioSettings:
+    """The arguments of AudioPreprocessor, as plain data."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = _CONFIG
+
+    type: Literal["audio"] = "audio"
+    processor: _Processor = None
+    """A feature extractor: a hub name, a folder or a loaded one."""
+    sampling_rate: PositiveInt | None = None
+    """The rate that clips are brought to. By default the extractor's."""
+    max_seconds: PositiveFloat | None = None
+    """Keep only the start of longer clips."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Passed to each call of the extractor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    """The arguments of ImagePreprocessor, as plain data."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = _CONFIG
+
+    type: Literal["image"] = "image"
+    processor: _Processor = None
+    """An image processor: a hub name, a folder or a loaded one."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Passed to each call of the processor."""
+
+
+def _kind_of(value: Any) -> Any:
+    if callable(value):
+        return "function"
+    return value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+
+
+Preprocess = Annotated[
+    Annotated[AudioSettings, Tag("audio")]
+    | Annotated[ImageSettings, Tag("image")]
+    | Annotated[SkipJsonSchema[Callable[[Any], Any]], Tag("function")],
+    Discriminator(
+        _kind_of,
+        custom_error_type="preprocess",
+        custom_error_message='It should be a function, {"type": "audio", ...} or {"type": "image", ...}',
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Modality:
+    """A placeholder in the chat, and the list in the record that holds one item for each time it occurs."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = _CONFIG
+
+    name: _Name
+    """The batch's key for its items."""
+    token: _Name
+    """The placeholder, such as "<sound>". It need not be in the vocabulary."""
+    data_key: _Name
+    """The record's field that lists the items."""
+    token_width: PositiveInt
+    """How many positions one item takes."""
+    token_id: Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)] | None = None
+    """The id at those positions. By default a negative number made from `token`."""
+    preprocess: Preprocess | None = None
+    """Applied to each item, in the workers. Without it, items come as the record holds them."""
+
+    @property
+    def id(self) -> int:
+        if self.token_id is not None:
+            return self.token_id
+        return -(sum(pow(ord(char), position, 10_000) for position, char in enumerate(self.token)) % 10_000)
