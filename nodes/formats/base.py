@@ -51,3 +51,9 @@ class Format:
 
     def table(self, file: DataFile, reading: Reading) -> Table:
         raise NotImplementedError
+
+
+def byte_ranges(file: DataFile, split_bytes: int) -> list[Split]:
+    """Splits for a format in which a reader can find the next record from any byte. An archive cannot seek."""
+    step = file.size if file.compression else split_bytes
+    return [Split(file, start, min(start + step, file.size)) for start in range(0, file.size, step)]

@@ -30,5 +30,6 @@ class Indexed(Format):
 
 
 def projection(columns: Sequence[str], reading: Reading) -> list[str] | None:
-    """The columns to read, or None for all: also if none of the fields exists, so that a message can list them."""
-    return [name for name in columns if name in (reading.fields or ())] or None
+    """The columns to read, or None for all: also if no needed field exists, so that a message can list them."""
+    found = [name for name in columns if name in (reading.fields or ())]
+    return None if set(found) <= set(reading.optional) else found

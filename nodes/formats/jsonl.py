@@ -2,10 +2,9 @@
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.formats.base import Format
-from tokenloom.nodes.read.decompress import Decompress
+from tokenloom.nodes.formats.base import Format, byte_ranges
+from tokenloom.nodes.read.content import chunks_of
 from tokenloom.nodes.read.lines import Lines
-from tokenloom.nodes.read.read import Read
 from tokenloom.nodes.storage.ranges import read_range
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
@@ -15,17 +14,15 @@ from tokenloom.schemas.options.common import GIB, MIB, ReadOptions
 
 class JsonLines(Format):
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:
-        if file.compression:
-            return super().cut(file, split_bytes, reading)
-        # A reader that starts in the middle cannot know its line.
-        file.unit, file.line_at = "byte", _LineFinder(file, reading.options)
-        return [Split(file, start, min(start + split_bytes, file.size)) for start in range(0, file.size, split_bytes)]
+        if not file.compression:
+            # A reader that starts in the middle cannot know its line.
+            file.unit, file.line_at = "byte", _LineFinder(file, reading.options)
+        return byte_ranges(file, split_bytes)
 
     def stream(self, split: Split, reading: Reading) -> BaseNode[RawRecords]:
         file, start, stop = split
-        if file.compression:
-            return Lines(Decompress(Read(file, reading.options)), reading)
-        return Lines(Read(file, reading.options, max(start - 1, 0), stop), reading, start, stop)
+        end = None if file.compression else stop
+        return Lines(chunks_of(file, reading.options, max(start - 1, 0), end), reading, start, end)
 
 
 class _LineFinder:

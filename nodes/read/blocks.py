@@ -39,12 +39,17 @@ class Blocks(Node[RawRecords]):
         while True:
             stop_if_cancelled()
             block, cursor = next(blocks)
-            if RecordError in set(map(type, block.values)):
-                block = block.take([i for i in range(len(block.values)) if _is_good(block, i)])
-            self._cursor = cursor
+            block, self._cursor = without_faults(block), cursor
             if block.values:
                 self._blocks = blocks
                 return self.checked(block)
+
+
+def without_faults(block: RawRecords) -> RawRecords:
+    """Rejects each value that is a RecordError."""
+    if RecordError not in set(map(type, block.values)):
+        return block
+    return block.take([i for i in range(len(block.values)) if _is_good(block, i)])
 
 
 def _is_good(block: RawRecords, index: int) -> bool:

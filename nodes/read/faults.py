@@ -10,9 +10,13 @@ def damaged(file: DataFile, cause: object) -> FileError:
     return FileError(problem, "Download or write it again.", kind="damaged_file").at(file)
 
 
-def record_too_large(limit: int) -> RecordError:
-    problem = f"the record is larger than max_record_bytes={limit:,}"
-    return RecordError(problem, "Raise that option.", kind="record_too_large")
+def record_too_large(limit: int, remedy: str = "Raise that option.") -> RecordError:
+    return RecordError(f"the record is larger than max_record_bytes={limit:,}", remedy, kind="record_too_large")
+
+
+def of_the_file(fault: RecordError) -> FileError:
+    """The same fault, where it cannot be skipped because it takes other records with it."""
+    return FileError(fault.problem, fault.remedy, kind=fault.kind)
 
 
 def not_utf8(error: UnicodeDecodeError) -> RecordError:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.nodes.core.ledger import count
+from tokenloom.nodes.read.faults import not_utf8
 from tokenloom.schemas.errors import RecordError
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -29,8 +30,7 @@ def parse_leniently(raw: bytes, max_depth: int) -> Any:
     try:
         value = json.loads(raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        problem = f"the text is not UTF-8 (byte 0x{error.object[error.start]:02x} at column {error.start + 1})"
-        raise RecordError(problem, "Save the file as UTF-8.", kind="not_utf8") from None
+        raise not_utf8(error) from None
     except ValueError as error:
         cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         remedy = 'Write one JSON value on each line, or pass on_error="skip".'

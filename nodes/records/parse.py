@@ -23,9 +23,11 @@ class Parse(Map[RawRecords, Records]):
         source: BaseNode[RawRecords],
         fields: Sequence[str] | None = None,
         max_depth: int = ReadOptions.max_json_depth,
+        optional: Sequence[str] = (),
     ) -> None:
         super().__init__(source)
         self._max_depth, self._some_fields = max_depth, fields is not None
+        self._optional = frozenset(optional)
         shape = TypedDict("Fields", dict.fromkeys(fields, Any), total=False) if fields else Any  # type: ignore[operator]
         self._decode = msgspec.json.Decoder(shape).decode
 
@@ -41,5 +43,7 @@ class Parse(Map[RawRecords, Records]):
             record = self._decode(raw)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             record = None
-        # A record with none of the fields is parsed whole, so that the message can list those it has.
-        return record or parse_leniently(raw, self._max_depth)
+        # A record with no needed field is parsed whole, so that the message can list those it has.
+        if not record or (self._optional and isinstance(record, dict) and self._optional.issuperset(record)):
+            return parse_leniently(raw, self._max_depth)
+        return record

@@ -13,6 +13,8 @@ class Reading:
     options: ReadOptions = field(default_factory=ReadOptions)
     fields: tuple[str, ...] | None = None
     """The top-level fields that the graph reads, so that others need not be decoded. None means all."""
+    optional: tuple[str, ...] = ()
+    """Those of `fields` that do not make a record by themselves, such as an id."""
     eos_id: int | None = None
     """The id that ends a document in a flat token file."""
     span: int = 1 << 16
