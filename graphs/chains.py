@@ -49,7 +49,7 @@ def records_of(source: Source[Options], raw: BaseNode[Any] | None = None) -> Bas
     if getattr(first, "gives", None) is Places:
         node = Fetch(first, source)
     else:
-        node = Parse(first, source.reading.fields, options.max_json_depth)
+        node = Parse(first, source.reading.fields, options.max_json_depth, source.reading.optional)
     if options.filter:
         node = Filter(node, options.filter)
     return Transform(node, options.transform) if options.transform else node

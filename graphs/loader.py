@@ -136,17 +136,20 @@ class Loader:
 
     def close(self) -> None:
         """Stop all threads. The state stays, and iterating again starts new ones."""
-        self._running = False
-        _stop_threads(self._root, self._chains.pool, True)
+        self._stop(patient=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._stop(patient=kind is None)
 
     def __repr__(self) -> str:
         return self._tree
+
+    def _stop(self, patient: bool) -> None:
+        self._running = False
+        _stop_threads(self._root, self._chains.pool, patient)
 
     def _move_to(self, position: Position, loaded: bool) -> None:
         self.close()
@@ -175,8 +178,7 @@ class Loader:
         except BaseException as error:
             # After Ctrl-C the position still stands, so iterating may go on.
             self._error = error if isinstance(error, Exception) else None
-            self._running = False
-            _stop_threads(self._root, self._chains.pool, False)
+            self._stop(patient=False)
             raise
         waited = time.perf_counter() - started
         self._waits, self._waited = self._waits + 1, self._waited + waited

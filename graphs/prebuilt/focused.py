@@ -48,7 +48,7 @@ def focused(options: FocusedOptions) -> Loader:
     loader = build(
         options,
         tokenizer=encoder,
-        reading=lambda own: Reading(fields=fields_read(own)),
+        reading=lambda own: Reading(fields=fields_read(own), optional=("source_dataset",)),
         rows=rows,
         mix_by="tokens" if options.doc_aware else "rows",
         lane=slots if options.doc_aware else None,
