@@ -5,13 +5,12 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.graphs.chains import records_of
-from tokenloom.nodes.core.ledger import Ledger, Policy
+from tokenloom.nodes.core.ledger import Ledger, Unreported
 from tokenloom.nodes.formats import FORMATS
 from tokenloom.nodes.pack.shuffle_rows import ShuffleRows
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.nodes.tokens.encoder import Encoder
-from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.context import DomainOptions
 from tokenloom.schemas.records.fields import top_level
@@ -19,21 +18,6 @@ from tokenloom.schemas.records.fields import top_level
 # The first batch, and a resume, wait until these rows are tokenized, so they are a small part of the window.
 _WINDOW_BYTES_PER_TOKEN = 64
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096
-_MOST_FAULTS = 10_000
-
-
-class _Unreported(Policy):
-    """For a first look at the data. The run itself comes to the same faults, and reports them."""
-
-    _faults = 0
-
-    def on_fault(self, error: DataError) -> None:
-        self._faults += 1
-        if self._faults > _MOST_FAULTS:
-            raise error
-
-    def on_loss(self, reason: str) -> None:
-        pass
 
 
 def reading_of(options: DomainOptions, encoder: Encoder | None, *columns: str) -> Reading:
@@ -49,7 +33,7 @@ def ready_tokens(source: Source[DomainOptions]) -> int | None:
 def _columns(source: Source[DomainOptions]) -> Any:
     if source.has_index and not source.options.transform:
         return FORMATS[source.files[0].format].table(source.files[0], source.reading).columns
-    with Ledger(_Unreported()):
+    with Ledger(Unreported()):
         records = (record for block in records_of(source) for record in block.values)
         return next((record for record in records if isinstance(record, dict)), ())
 

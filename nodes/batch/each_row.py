@@ -1,6 +1,8 @@
 """Work on single rows after a rank has chosen its own. Here a bad row cannot be removed, so it becomes a filler."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torchdata.nodes import BaseNode
@@ -27,40 +29,49 @@ class EachRow(Map[Step, Step]):
         raise NotImplementedError
 
     def apply(self, item: Step) -> Step:
-        return item.with_rows([self._counted_once(row) for row in item.rows])
+        return item.with_rows([self._changed(row) if self.wants(row) else row for row in item.rows])
 
     def wants(self, row: Row) -> bool:
         return not has_failed(row)
 
-    def _counted_once(self, row: Row) -> Row:
-        if not self.wants(row):
-            return row
-        if not row.filler:
-            return self._changed(row)
-        # A filler copies another rank's row, and that rank counts it.
-        with Ledger():
-            return self._changed(row)
-
     def _changed(self, row: Row) -> Row:
         try:
-            return row.with_fields(self.fields_of(row))
+            if not row.filler:
+                return row.with_fields(self.fields_of(row))
+            # A filler copies another rank's row, and that rank counts it.
+            with Ledger():
+                return row.with_fields(self.fields_of(row))
         except Exception as error:
-            blame(error, row.origins[0])
-        return row.with_fields({}).as_filler()
+            return _failed(row, error)
 
 
-class FetchRows(EachRow):
+class FetchRows(Map[Step, Step]):
     """Reads the record of each row that is still only a place, so that a rank fetches none but its own."""
+
+    takes = gives = Step
 
     def __init__(self, source: BaseNode[Step], sources: Mapping[str, Source[Options]]) -> None:
         super().__init__(source)
         self._sources = sources
+        # A read from a local map never lets go of the GIL, so a worker would only add its trip.
+        self.costly = not all(data.indexed and data.index.direct for data in sources.values() if data.has_index)
 
-    def wants(self, row: Row) -> bool:
-        return not row.fields
+    def apply(self, item: Step) -> Step:
+        rows, wanted = list(item.rows), defaultdict(list)
+        for slot, row in enumerate(rows):
+            if not row.fields:
+                wanted[row.origins[0][0].source].append(slot)
+        for name, slots in wanted.items():
+            records = self._sources[name].index.fetch([rows[slot].origins[0] for slot in slots])
+            for slot, record in zip(slots, records, strict=True):
+                row = rows[slot]
+                rows[slot] = (
+                    _failed(row, record) if isinstance(record, RecordError) else row.with_fields({"record": record})
+                )
+        return item.with_rows(rows)
 
-    def fields_of(self, row: Row) -> dict[str, Any]:
-        (record,) = self._sources[row.origins[0][0].source].index.fetch(row.origins)
-        if isinstance(record, RecordError):
-            raise record
-        return {"record": record}
+
+def _failed(row: Row, error: Exception) -> Row:
+    with Ledger() if row.filler else nullcontext():
+        blame(error, row.origins[0])
+    return row.with_fields({}).as_filler()

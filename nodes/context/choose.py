@@ -22,6 +22,8 @@ _NOTHING = np.empty(0, np.int32)
 class ChooseContexts(EachRow):
     """From a "record" to "input_ids" and, unless they are retrieved, "contexts", their lengths and their scores."""
 
+    costly = False
+
     def __init__(self, source: BaseNode[Step], options: ContextOptions, vocabulary: Vocabulary, eos_id: int) -> None:
         super().__init__(source)
         self._seq_len, self._shape, self._tokens = options.seq_len, options.context_shape, options.context_tokens

@@ -14,6 +14,8 @@ from tokenloom.schemas.options.context import ContextOptions
 class MaskContexts(EachRow):
     """Shortens "context_lengths", from which the attention mask is made. The ids stay."""
 
+    costly = False
+
     def __init__(self, source: BaseNode[Step], options: ContextOptions) -> None:
         super().__init__(source)
         self._options = options

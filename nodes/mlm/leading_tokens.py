@@ -16,6 +16,8 @@ from tokenloom.schemas.records.window import TokensRecord
 class LeadingTokens(EachRow):
     """From a "record" to "input_ids": the first `seq_len` of its "token_ids". Packed rows pass as they are."""
 
+    costly = False
+
     def __init__(self, source: BaseNode[Step], seq_len: int, vocabulary: Vocabulary) -> None:
         super().__init__(source)
         self._seq_len, self._vocabulary, self._schema = seq_len, vocabulary, RecordSchema(TokensRecord)
