@@ -24,7 +24,7 @@ pixels_of = ImagePreprocessor()
 
 @pytest.mark.parametrize(("token", "number"), [("<sound>", -9634), ("<image>", -1626)])
 def test_default_ids(token, number):
-    assert Modality(name="a", token=token, data_key="a", token_width=1).id == number
+    assert Modality(name="a", token=token, data_key="a", token_width=1).token_id == number
 
 
 def test_every_form_of_a_clip_gives_the_same_samples(tmp_path):

@@ -111,7 +111,7 @@ def test_no_limit_cuts_a_run(tmp_path):
 def test_a_placeholder_may_be_a_token_or_begin_another(tmp_path):
     modalities = [SOUND | {"token": "<mask>", "token_id": 4}, IMAGE | {"token": "<mask>2"}]
     data = write_jsonl(tmp_path / "a.jsonl", [chat("<mask>2<mask></s>", "a", sounds="lone", images=["b"])])
-    image_id = Modality(**modalities[1]).id
+    image_id = Modality(**modalities[1]).token_id
     for special_tokens in ("text", "parse"):
         (batch,) = take(multimodal(data, modalities=modalities, special_tokens=special_tokens))
         ids = batch["input_ids"][0]

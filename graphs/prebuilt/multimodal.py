@@ -41,7 +41,7 @@ def multimodal(options: MultimodalOptions) -> Loader:
 
         return LabelMultimodal(media, chats.encoder.need("pad"), good_row)
 
-    shapes = [[each.name, each.token, each.data_key, each.token_width, each.id] for each in modalities]
+    shapes = [[each.name, each.token, each.data_key, each.token_width, each.token_id] for each in modalities]
     loader = build(
         options,
         tokenizer=chats.encoder,

@@ -24,8 +24,8 @@ class Placeholders:
         # Longest first, since one may begin another.
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._by_token, key=len, reverse=True))))
         self._runs = {
-            each.token: Example(np.full(each.token_width, each.id, np.int32), np.zeros(each.token_width, np.bool_))
-            for each in modalities
+            one.token: Example(np.full(one.token_width, one.token_id, np.int32), np.zeros(one.token_width, np.bool_))
+            for one in modalities
         }
 
     def cut(self, chat: Rendered) -> tuple[list[Rendered], list[Modality]]:

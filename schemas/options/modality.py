@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Discriminator, Field, PositiveFloat, PositiveInt, Tag, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
+from tokenloom.schemas.errors import OptionError
+
 _Processor = Annotated[Any, WithJsonSchema({"type": ["string", "null"]})]
 _Name = Annotated[str, Field(min_length=1)]
 _CONFIG = ConfigDict(extra="forbid", use_attribute_docstrings=True, revalidate_instances="always")
@@ -79,8 +81,9 @@ class Modality:
     preprocess: Preprocess | None = None
     """Applied to each item, in the workers. Without it, items come as the record holds them."""
 
-    @property
-    def id(self) -> int:
-        if self.token_id is not None:
-            return self.token_id
-        return -(sum(pow(ord(char), position, 10_000) for position, char in enumerate(self.token)) % 10_000)
+    def __post_init__(self) -> None:
+        if self.token_id is None:
+            number = sum(pow(ord(char), position, 10_000) for position, char in enumerate(self.token)) % 10_000
+            if not number:
+                raise OptionError(f"No negative id can be made from {self.token!r}. Give a token_id.")
+            object.__setattr__(self, "token_id", -number)

@@ -28,16 +28,12 @@ class MultimodalOptions(ChatOptions):
         super().__post_init__()
         if not self.modalities:
             raise OptionError("modalities is empty. Give at least one, or use graphs.sft for chats of text alone.")
-        for field, option in (("name", "name"), ("token", "token"), ("id", "token_id")):
+        for field in ("name", "token", "token_id"):
             value, uses = Counter(getattr(modality, field) for modality in self.modalities).most_common(1)[0]
             if uses > 1:
-                raise OptionError(f"{uses} modalities have the {option} {value!r}. Give each its own.")
+                raise OptionError(f"{uses} modalities have the {field} {value!r}. Give each its own.")
         for modality in self.modalities:
             if modality.name in _BATCH_KEYS:
                 raise OptionError(f"A modality cannot be named {modality.name!r}: the batch has that key already.")
-            if modality.token_id is None and modality.id == 0:
-                raise OptionError(
-                    f"The default id of {modality.token!r} is 0, which is a real token's. Give a token_id."
-                )
             if modality.token_width >= self.seq_len:
                 raise OptionError(f"The token_width of {modality.name!r} leaves no room in seq_len={self.seq_len}.")
