@@ -48,7 +48,8 @@ def reference_logps(model: torch.nn.Module, loader: Loader, path: str | os.PathL
 
 
 def _all_pairs(loader: Loader, day: str) -> Loader:
-    options = values_of(loader.options) | _ONE_WHOLE_PASS | _SIDES_ALONE | {"chat_date": day or None}
+    options = values_of(loader.options)
+    options.update(_ONE_WHOLE_PASS, **_SIDES_ALONE, chat_date=day or None)
     if isinstance(options["data"], Mapping):
         options["data"] = {name: _unweighted(source) for name, source in options["data"].items()}
     return dpo(**options)

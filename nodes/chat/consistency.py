@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokenloom.nodes.chat.forms import consistency_of
-from tokenloom.nodes.core.ledger import Ledger, Policy
+from tokenloom.nodes.core.ledger import Ledger, Unreported
 from tokenloom.nodes.records.each import each_record
-from tokenloom.schemas.errors import DataError, RecordError
+from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.items import Records
 
 _KEY = "consistency_mean"
@@ -21,7 +21,7 @@ class MeanConsistency:
 
     def __call__(self) -> float:
         if _KEY not in self._kept:
-            with Ledger(Policy(_pass_over_records)):
+            with Ledger(Unreported()):
                 found = (score for block in self._blocks() for score in each_record(block, consistency_of).values)
                 scores = [score for score in found if score is not None]
             if not scores:
@@ -29,9 +29,3 @@ class MeanConsistency:
                 raise DataError('no pair has a "consistency"', remedy, kind="missing_field", field="consistency")
             self._kept[_KEY] = math.fsum(scores) / len(scores)
         return float(self._kept[_KEY])
-
-
-def _pass_over_records(error: DataError) -> None:
-    """The stream itself raises or counts a bad record, when it comes to it."""
-    if not isinstance(error, RecordError):
-        raise error

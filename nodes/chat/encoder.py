@@ -37,19 +37,21 @@ class ChatEncoder:
         self._train_on, self._escapes = options.train_on, options.special_tokens == "text"
         self._spellings = Spellings(self.encoder, placeholders)
         self.tokenize = SpanTokenizer(self.encoder, self._spellings if self._escapes else None).tokenize
-        self._eos: str | None = self.encoder.tokenizer.eos_token
         added = [token.content for token in self.encoder.backend.get_added_tokens_decoder().values()]
-        self._closers = Closers(self._template, added, self._eos)
+        self._closers = Closers(self._template, added, self.encoder.tokenizer.eos_token)
         self._shapes: dict[Any, Shape] = {}
 
     def render(self, chat: Chat, since: int = 0) -> Rendered:
         """Assistant turns before message `since` are only context. Raises a RecordError rather than guess a span."""
-        plain = is_plain(chat)
-        words = "\0".join([message["content"] for message in chat.messages]) if plain else ""
-        if not plain or self._spellings.occur_in(words):
+        words = _words_of(chat)
+        if words is None or self._spellings.occur_in(words):
             chat = self._with_spellings_handled(self._template.readable(chat))
-        plain = plain and END_OF_THOUGHT not in words
-        text, shape = self._template.render(chat), self._shape_of(chat, plain)
+        text = self._template.render(chat)
+        if words is None:
+            chat = self._template.outline(chat)
+            words = _words_of(chat)
+        plain = words is not None and END_OF_THOUGHT not in words
+        shape = self._shape_of(chat, plain)
         for message, kind in shape.lost:
             if message >= since:
                 count(f"cut/{kind}_not_in_template")
@@ -102,3 +104,8 @@ class ChatEncoder:
             marked = Chat(skeleton.messages, chat.tools and [_ANY_TOOL])
             shape = self._shapes[key] = Shape(self._template, self._closers, marked, skeleton.slots)
         return shape
+
+
+def _words_of(chat: Chat) -> str | None:
+    """All that a plain chat says."""
+    return "\0".join([message["content"] for message in chat.messages]) if is_plain(chat) else None

@@ -6,12 +6,13 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tokenloom.nodes.chat.skeleton import MARK, SPARE_MARK, Slot
+from tokenloom.nodes.chat.skeleton import MARK, REASONING, SPARE_MARK, Slot
 from tokenloom.nodes.chat.template import Template
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
 
 _OPEN_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
+_SAID = ("tool_calls", *REASONING)
 _USER, _ASSISTANT = ({"role": role, "content": SPARE_MARK} for role in ("user", "assistant"))
 
 
@@ -87,10 +88,13 @@ class Shape:
         if frame.startswith(prompted) and not closed.startswith(prompted):
             return start, len(prompted)
         # There is no generation prompt, or it is not what stands here. So the header is what a plain answer has.
-        plain = [self._frame_after(mark, [*earlier, *more]) for more in ([_ASSISTANT], [_ASSISTANT, _USER])]
+        answer = {key: value for key, value in self._chat.messages[message].items() if key not in _SAID} | _ASSISTANT
+        plain = [self._frame_after(mark, [*earlier, *more]) for more in ([answer], [answer, _USER])]
         if plain == [None, None]:
             raise cannot_tell(f"the chat template shows no header for message {message}")
-        return start, max(len(_shared(frame, other or "")) for other in plain)
+        end = max(len(_shared(frame, other or "")) for other in plain)
+        # White space alone is no header: a Mistral model writes the space that starts its answer.
+        return start, start if frame[start:end].isspace() else end
 
     def _closing(self, last: int) -> str:
         """The frame after a turn, up to its end-of-turn token. What would be there if the chat ended is the turn's."""

@@ -7,11 +7,11 @@ from tokenloom.schemas.records.chat import Chat
 
 # Nine letters and digits pass unchanged through trimming, JSON and Mistral's check of call ids.
 MARK = re.compile("Qz7xM([0-9a-f]{4})")
-NAME = re.compile("Qz7xN([0-9a-f]{4})")
 SPARE_MARK = "Qz7xMffff"
 END_OF_THOUGHT = "</think>"
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+_NAME = re.compile("Qz7xN[0-9a-f]{4}")
 _NAMES = ("name", "id", "tool_call_id")
 
 Kind = Literal["content", "reasoning", "tool_calls"]
@@ -41,8 +41,8 @@ class Skeleton:
 
     def with_names(self, text: str) -> str:
         """Puts back the names and ids of calls, which a template may repeat outside the assistant's turn."""
-        names = list(self._names)
-        return NAME.sub(lambda found: names[int(found[1], 16)], text)
+        names = {stand_in: name for name, stand_in in self._names.items()}
+        return _NAME.sub(lambda found: names.get(found[0], found[0]), text)
 
     def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
         names = [key for key in _NAMES if fields.get(key) and isinstance(fields[key], str)]
@@ -53,7 +53,7 @@ class Skeleton:
         return f"Qz7xM{len(self.slots) - 1:04x}"
 
     def _marked(self, message: dict[str, Any]) -> dict[str, Any]:
-        marked = message | {key: self._mark("reasoning") for key in _REASONING if message.get(key)}
+        marked = message | {key: self._mark("reasoning") for key in REASONING if message.get(key)}
         content = message.get("content")
         if "tool_calls" in message:
             marked["tool_calls"] = list(map(self._call, message["tool_calls"]))
@@ -70,7 +70,7 @@ class Skeleton:
 
     def _part(self, part: dict[str, Any]) -> dict[str, Any]:
         marked = {key: value if key == "type" else "" for key, value in part.items() if value is not None}
-        for key in ("text", *_REASONING):
+        for key in ("text", *REASONING):
             if key in marked:
                 marked[key] = self._mark("content" if key == "text" else "reasoning")
         return marked

@@ -90,7 +90,7 @@ class SpanTokenizer:
     def _escaping_backend(self) -> tuple[Any, NDArray[np.int32]]:
         """One that reads special tokens as text and their disguises as tokens, and the real id for each of its own."""
         assert self._escaped
-        backend = Tokenizer.from_str(self._backend.to_str())
+        backend: Any = Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         disguises = {number: self._escaped.disguises[text] for number, text in self._encoder.special.items()}
         flags = ("lstrip", "rstrip", "normalized")

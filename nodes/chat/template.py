@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from tokenloom.nodes.chat.skeleton import REASONING
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.options.chat import ChatOptions
 from tokenloom.schemas.records.chat import Chat
@@ -23,9 +24,10 @@ class Template:
         self._tokenizer, self._kwargs = tokenizer, dict(options.chat_template_kwargs or {})
         for name in sorted(self._kwargs.keys() & {*_OWN_ARGUMENTS, "continue_final_message"}):
             raise OptionError(f"chat_template_kwargs cannot set {name!r}: the loader renders each chat whole.")
-        self._tools = self._kwargs.pop("tools", None)
+        self._tools: Any = self._kwargs.pop("tools", None)
         self._variables = {"documents": None, **tokenizer.special_tokens_map, **self._kwargs}
-        self._sources = [_source_of(tokenizer, options.chat_template, tools) for tools in (self._tools, [])]
+        self._sources = [_source_of(tokenizer, options.chat_template, tools) for tools in (self._tools, [{}])]
+        """For chats without tools, and for those with: a tokenizer may have a template for each."""
         self.digest = sha256(json.dumps(self._sources).encode()).hexdigest()[:16]
         self.kept: dict[str, Any] = {}
         """What the loader's state saves: the date, if the template prints it."""
@@ -63,6 +65,15 @@ class Template:
         if not any(_has_parts(message) for message in chat.messages) or self._reads_parts:
             return chat
         return chat._replace(messages=[_joined(each) if _has_parts(each) else each for each in chat.messages])
+
+    def outline(self, chat: Chat) -> Chat:
+        """The chat without the keys that the template never names, such as timestamps, which would make it unique."""
+        unread = {key for message in chat.messages for key in message} - self._words
+        return chat._replace(messages=[{key: each[key] for key in each if key not in unread} for each in chat.messages])
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return {"role", "content", "tool_calls", *REASONING, *re.findall(r"\w+", " ".join(self._sources))}
 
     @cached_property
     def _reads_parts(self) -> bool:
