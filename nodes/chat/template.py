@@ -24,9 +24,10 @@ class Template:
         self._tokenizer, self._kwargs = tokenizer, dict(options.chat_template_kwargs or {})
         for name in sorted(self._kwargs.keys() & {*_OWN_ARGUMENTS, "continue_final_message"}):
             raise OptionError(f"chat_template_kwargs cannot set {name!r}: the loader renders each chat whole.")
-        self._tools: Any = self._kwargs.pop("tools", None)
+        self._tools = self._kwargs.pop("tools", None)
         self._variables = {"documents": None, **tokenizer.special_tokens_map, **self._kwargs}
-        self._sources = [_source_of(tokenizer, options.chat_template, tools) for tools in (self._tools, [{}])]
+        choices: list[Any] = [self._tools, []]
+        self._sources = [_source_of(tokenizer, options.chat_template, tools) for tools in choices]
         """For chats without tools, and for those with: a tokenizer may have a template for each."""
         self.digest = sha256(json.dumps(self._sources).encode()).hexdigest()[:16]
         self.kept: dict[str, Any] = {}
