@@ -31,10 +31,12 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
     begun = time.perf_counter()
     batches = make()
     started, cpu = time.perf_counter(), cpu_seconds()
-    rows, tokens, first = 0, 0, math.nan
-    for batch in batches:
-        if not rows:
+    rows, tokens, first, peaks = 0, 0, math.nan, []
+    for step, batch in enumerate(batches):
+        if not step:
             first = time.perf_counter() - started
+        if step % 64 == 0:
+            peaks.append(peak_mib())
         ids = batch.get("input_ids", batch.get("input_tokens")) if isinstance(batch, Mapping) else batch
         rows, tokens = rows + len(ids), tokens + math.prod(ids.shape)
     if not rows:
@@ -47,6 +49,7 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
         "startup_seconds": started - begun,
         "first_batch_seconds": first,
         "peak_mib": peak_mib(),
+        "halfway_mib": peaks[len(peaks) // 2],
     }
 
 

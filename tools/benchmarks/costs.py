@@ -1,0 +1,82 @@
+"""tokenloom's costs other than speed: what validation takes, what one rank of many holds, what a resume reads."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from tokenloom.nodes.core.node import Node
+from tokenloom.nodes.tokens.encoder import Encoder
+from tokenloom.tools.benchmarks.measure import Figures, timed_pass
+from tokenloom.tools.benchmarks.ours import import_tokenizers, pretrain, steps_in
+
+_NO_THREADS: dict[str, Any] = {"workers": 0, "prefetch": 0}
+"""So that nothing runs ahead, and all the work that is counted belongs to the batches that were taken."""
+
+
+@contextmanager
+def _watching(owner: type, method: str, measure: Any) -> Iterator[list[float]]:
+    """Collects `measure(result, seconds)` for each call of a method."""
+    original, seen = getattr(owner, method), []
+
+    def watched(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = original(*arguments)
+        seen.append(measure(result, time.perf_counter() - started))
+        return result
+
+    with patch.object(owner, method, watched):
+        yield seen
+    if not seen:
+        raise RuntimeError(f"{owner.__name__}.{method} was never called, so this job no longer measures anything.")
+
+
+def validation(data: str, tokenizer: str) -> Figures:
+    """Times the checks themselves: the difference between passes with and without them is lost in noise."""
+    with _watching(Node, "checked", lambda _, seconds: seconds) as checks:
+        figures = timed_pass(lambda: pretrain(data, tokenizer=tokenizer, repeat=False, **_NO_THREADS))
+    return {"share": sum(checks) / figures["wall_seconds"]}
+
+
+def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
+    """Each folder of `data` is a source of a weighted mix."""
+    import_tokenizers()
+    folders = enumerate(sorted(Path(data).iterdir()), 1)
+    mix = {folder.name: {"data": str(folder), "weight": weight} for weight, folder in folders}
+    extra = {"open_files": 0, "state_bytes": 0}
+
+    def batches(loader: Any) -> Iterator[Any]:
+        before = len(os.listdir("/proc/self/fd"))
+        for batch in islice(loader, steps):
+            yield batch
+            extra["open_files"] = max(extra["open_files"], len(os.listdir("/proc/self/fd")) - before)
+        extra["state_bytes"] = len(json.dumps(loader.state_dict()))
+
+    with _watching(Encoder, "encode", lambda encoded, _: len(encoded[0])) as tokenized:
+        figures = timed_pass(lambda: batches(pretrain(mix, tokenizer=tokenizer, **place, **_NO_THREADS)))
+    return figures | extra | {"repeated_work": sum(tokenized) / figures["tokens"]}
+
+
+def resume_reads(data: str, tokenizer: str, tokens: str) -> Figures:
+    """The bytes read from loading a state to the first batch. The window is a twentieth of the corpus or so."""
+    options = {"tokenizer": Encoder(tokenizer), "repeat": False, "shuffle_window": os.path.getsize(tokens) // 16}
+    read = {}
+    with pretrain(data, **options, **_NO_THREADS) as loader:
+        for percent in (1, 99):
+            loader.skip(steps_in(tokens) * percent // 100 - loader.stats()["step"])
+            with pretrain(data, **options, **_NO_THREADS) as resumed:
+                before = _bytes_read()
+                resumed.load_state_dict(loader.state_dict())
+                next(iter(resumed))
+                read[f"bytes_at_{percent}"] = _bytes_read() - before
+    return read
+
+
+def _bytes_read() -> float:
+    return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])

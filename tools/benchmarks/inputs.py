@@ -1,0 +1,92 @@
+"""Writing what the jobs read, all of it from the corpus. None of this is timed."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import islice, permutations
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenloom.nodes.read.codecs import zstd
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def files_of(folder: str) -> list[Path]:
+    return sorted(Path(folder).glob("*.jsonl.zst"))
+
+
+def texts_of(file: Path) -> list[str]:
+    return [msgspec.json.decode(line)["text"] for line in zstd.decompress(file.read_bytes()).splitlines() if line]
+
+
+def _write(path: Path, records: Iterable[Any]) -> None:
+    lines = msgspec.json.Encoder().encode_lines(records)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(zstd.compress(lines, 1) if path.suffix == ".zst" else lines)
+
+
+def tokenizer(out: str, name: str, chat: bool = False) -> None:
+    """As a folder, so that no start-up waits for the network."""
+    from transformers import AutoTokenizer
+
+    loaded: Any = AutoTokenizer.from_pretrained(name)
+    if chat:
+        loaded.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+        loaded.chat_template = _CHAT_TEMPLATE
+    loaded.save_pretrained(out)
+
+
+def rewritten(out: str, corpus: str, every: int = 1, suffix: str = ".zst") -> None:
+    for file in files_of(corpus):
+        _write(Path(out, file.stem + suffix), ({"text": text} for text in texts_of(file)[::every]))
+
+
+def new_words(out: str, corpus: str, copies: int) -> None:
+    """Copies of the corpus, each with its vowels swapped in another way, so each has words that no other has."""
+    for file in files_of(corpus):
+        texts = [text.encode() for text in texts_of(file)]
+        for number, vowels in enumerate(islice(_derangements(b"aeiou"), copies)):
+            swap = bytes.maketrans(b"aeiou", vowels)
+            _write(Path(out, str(number), file.name), ({"text": text.translate(swap).decode()} for text in texts))
+
+
+def _derangements(letters: bytes) -> Iterator[bytes]:
+    return (bytes(order) for order in permutations(letters) if all(a != b for a, b in zip(order, letters, strict=True)))
+
+
+def many_files(out: str, corpus: str, sources: int, files: int) -> None:
+    """Hard links to the corpus's files, so that they have real sizes and take no room."""
+    originals = [shutil.copyfile(file, f"{out}-{file.name}") for file in files_of(corpus)]
+    for number in range(files):
+        folder = Path(out, f"source-{number % sources}")
+        folder.mkdir(parents=True, exist_ok=True)
+        os.link(originals[number % len(originals)], folder / f"part-{number}.jsonl.zst")
+
+
+def chats(out: str, corpus: str) -> None:
+    """A document's first 4,000 characters as one to four exchanges, each answer three times its question's length."""
+    records = []
+    for number, text in enumerate(text[:4000] for file in files_of(corpus) for text in texts_of(file)[::4]):
+        size, messages = -(-len(text) // (1 + number % 4)), []
+        for exchange in (text[start : start + size] for start in range(0, len(text), size or 1)):
+            messages.append({"role": "user", "content": exchange[: size // 4]})
+            messages.append({"role": "assistant", "content": exchange[size // 4 :]})
+        if messages:
+            records.append({"messages": messages})
+    _write(Path(out, "chats.jsonl"), records)
+
+
+def late_state(out: str, corpus: str, tokenizer: str, tokens: str) -> None:
+    """Of the default, endless loader, nine tenths of the way through the corpus."""
+    from tokenloom.tools.benchmarks.ours import pretrain, steps_in
+
+    with pretrain(corpus, tokenizer=tokenizer) as loader:
+        loader.skip(steps_in(tokens) * 9 // 10)
+        Path(out).write_text(json.dumps(loader.state_dict()))

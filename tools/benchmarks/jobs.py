@@ -1,0 +1,103 @@
+"""What is measured, and what has to be written first. In an argument, "{name}" is the path of that input."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Job(NamedTuple):
+    target: str
+    """A module of this package and a function in it, as module:function."""
+    arguments: dict[str, Any]
+    label: str = ""
+    cores: int | None = 2
+    """It is pinned to this many, so that figures from different machines can be compared. None means all."""
+    once: bool = False
+    """It is long, or its figures are counts, so one run does."""
+    peer: bool = False
+    """It runs in the peers' environment, as all of the folder peers/ does."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.peer or self.target.startswith("peers.")
+
+    def with_inputs(self) -> Iterator["Job"]:
+        yield self
+        for name in re.findall(r"\{(\w+)\}", str(list(self.arguments.values()))):
+            yield from INPUTS[name].with_inputs() if name in INPUTS else ()
+
+
+WORLD_SIZE, SOURCES, FILES = 512, 10, 10_000
+WORKER_COUNTS = (1, 2, 4, 8, 16)
+
+_CORPUS = {"corpus": "{corpus}"}
+_TOKENS = {"tokens": "{tokens}/ids.bin"}
+_TOKENIZER = {"tokenizer": "{tokenizer}"}
+
+INPUTS = {
+    "tokenizer": Job("inputs:tokenizer", {"name": "{tokenizer_name}"}),
+    "chat_tokenizer": Job("inputs:tokenizer", {"name": "{tokenizer_name}", "chat": True}),
+    "wordpiece": Job("inputs:tokenizer", {"name": "google-bert/bert-base-uncased"}),
+    "part": Job("inputs:rewritten", _CORPUS | {"every": 8}),
+    "plain": Job("inputs:rewritten", _CORPUS | {"suffix": ""}),
+    "tenfold": Job("inputs:new_words", _CORPUS | {"copies": 10}),
+    "many": Job("inputs:many_files", _CORPUS | {"sources": SOURCES, "files": FILES}),
+    "chats": Job("inputs:chats", _CORPUS),
+    "tokens": Job("bare:write_tokens", _CORPUS | _TOKENIZER),
+    "state": Job("inputs:late_state", _CORPUS | _TOKENIZER | _TOKENS),
+    "mds_rows": Job("peers.mosaic:write_rows", _TOKENS),
+    "mds_windows": Job("peers.mosaic:write_windows", _TOKENS | {"size": 4096}),
+    "chunks": Job("peers.litdata:write", _TOKENS),
+}
+
+_RAW = {"data": "{corpus}"} | _TOKENIZER
+_FAST = _RAW | {"on_engine": "gigatoken"}
+_PART = {"data": "{part}"} | _TOKENIZER
+_WORDPIECE = _PART | {"tokenizer": "{wordpiece}"}
+_READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"}
+_TENFOLD = _FAST | {"data": "{tenfold}"}
+_CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_context": 16, "context_size": 256}
+_CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
+_SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
+_MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
+_PASS = "ours:one_pass"
+
+JOBS = {
+    "raw": Job(_PASS, _FAST, "tokenloom, raw files"),
+    "raw_one_core": Job(_PASS, _FAST, "tokenloom, raw files, one core", cores=1),
+    "endless": Job("ours:endless", _RAW | _TOKENS, "tokenloom, raw files, endless with 8 lanes"),
+    "datasets": Job("peers.datasets:stream", _PART, "datasets streaming, 1/8 of the corpus"),
+    "bare": Job("bare:loop", _CORPUS | _TOKENIZER, "bare loop"),
+    "ready": Job(_PASS, _READY, "tokenloom, token file"),
+    "mosaic": Job("peers.mosaic:read", {"data": "{mds_rows}"}, "mosaicml-streaming, ready tokens"),
+    "litdata": Job("peers.litdata:read", {"data": "{chunks}"}, "litdata, ready tokens"),
+    "grain": Job("peers.grain:read", {"data": "{tokens}/ids.bin"}, "grain, token file"),
+    "refused": Job(_PASS, _WORDPIECE | {"on_engine": "reference", "eos_id": 102}, "tokenloom, BERT, 1/8"),
+    "datasets_refused": Job("peers.datasets:stream", _WORDPIECE, "datasets streaming, BERT, 1/8"),
+    "validation": Job("costs:validation", _RAW, once=True),
+    "window": Job("bare:read_window", _CORPUS, once=True),
+    "resumed": Job("ours:endless", _RAW | _TOKENS | {"state": "{state}"}),
+    "onefold": Job(_PASS, _TENFOLD | {"data": "{tenfold}/0"}, "tokenloom, new words", once=True),
+    "tenfold": Job(_PASS, _TENFOLD, "tokenloom, new words, ten times the corpus", once=True),
+    "reads_plain": Job("costs:resume_reads", _RAW | _TOKENS | {"data": "{plain}"}, ".jsonl", once=True),
+    "reads_zstd": Job("costs:resume_reads", _RAW | _TOKENS, ".jsonl.zst", once=True),
+    "context": Job(_PASS, _CEPE, "tokenloom context, MDS"),
+    "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
+    "focused": Job(_PASS, _FAST | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"),
+    "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),
+    "sft_reference": Job(_PASS, _SFT | {"engine": "reference"}, "tokenloom sft, reference engine"),
+    "datasets_chats": Job("peers.datasets:map_chats", _CHATS, "datasets.map over apply_chat_template"),
+    "llama": Job("training:step_time", _RAW, "125M Llama", cores=None),
+}
+JOBS |= {
+    f"rank_{rank}_of_{lanes}_lanes": Job(
+        "costs:one_rank", _MANY | {"rank": rank, "lanes": lanes, "steps": steps}, f"{rank}, lanes={lanes}", once=True
+    )
+    for rank, lanes, steps in ((0, WORLD_SIZE, 500), (WORLD_SIZE - 1, WORLD_SIZE, 500), (0, 8, 20))
+}
+JOBS |= {
+    f"workers_{count}": Job(
+        _PASS, _TENFOLD | {"workers": count, "device": "cuda"}, f"tokenloom to the GPU, workers={count}", cores=None
+    )
+    for count in WORKER_COUNTS
+}

@@ -1,0 +1,54 @@
+"""tokenloom's timed passes. Options that aren't named here have their defaults, so shuffle and validation are on."""
+
+import json
+import os
+from functools import partial
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tokenloom import graphs
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, Figures, timed_pass
+
+pretrain = partial(graphs.pretrain, seq_len=SEQ_LEN, batch_size=BATCH_SIZE)
+
+
+def import_tokenizers() -> None:
+    """A graph imports them when it first needs one, but imports are no part of a start-up."""
+    import_module("transformers.models.auto.tokenization_auto")
+
+
+def steps_in(tokens: str) -> int:
+    return os.path.getsize(tokens) // (2 * BATCH_SIZE * SEQ_LEN)
+
+
+def one_pass(data: str, graph: str = "pretrain", on_engine: str | None = None, **options: Any) -> Figures:
+    """`on_engine` is the engine that the row is about: a figure from the other would be mislabelled."""
+    made: list[graphs.Loader] = []
+    if "tokenizer" in options:
+        import_tokenizers()
+
+    def make() -> graphs.Loader:
+        sizes = {"seq_len": SEQ_LEN, "batch_size": BATCH_SIZE, "repeat": False}
+        made.append(getattr(graphs, graph)(data, **sizes | options))
+        return made[0]
+
+    figures, stats = timed_pass(make), made[0].stats()
+    if on_engine not in (None, stats.get("engine")):
+        raise ValueError(f"This job is for the {on_engine} engine, but {stats['engine_reason']}.")
+    tokens = min(figures["tokens"], sum(source["tokens"] for source in stats["sources"].values()))
+    return figures | {"tokens": tokens, "fill": tokens / figures["tokens"]}
+
+
+def endless(data: str, tokenizer: str, tokens: str, state: str | None = None) -> Figures:
+    """The default loader, with its lanes, for one corpus's worth of batches; or its first batch after `state`."""
+    import_tokenizers()
+
+    def make() -> Any:
+        loader = pretrain(data, tokenizer=tokenizer)
+        if state:
+            loader.load_state_dict(json.loads(Path(state).read_text()))
+        return islice(loader, 1 if state else steps_in(tokens))
+
+    return timed_pass(make)
