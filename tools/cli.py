@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -37,8 +36,6 @@ def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Check training data, look at batches, and read checkpoints.")(lambda: None)
     for name in SUBCOMMANDS:
-        if not find_spec(f"{__package__}.{name}"):
-            continue
         command = import_module(f"{__package__}.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)

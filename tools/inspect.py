@@ -1,7 +1,7 @@
 """`tokenloom inspect`: the graph as a tree, and its batches as marked text."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from tokenloom.tools.loaders import loader_to_view, without_loss_notices
 from tokenloom.tools.page import page_of
 from tokenloom.tools.replay import doubt_about_layout, replay
 from tokenloom.tools.spans import RowView, Span, Speller
+from tokenloom.tools.state_files import read_state
 from tokenloom.tools.terminal import AsJson, plain, progress, say, say_json
 from tokenloom.tools.view import BatchView, Charts, View
 
@@ -68,7 +69,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show the graph, and batches as text with their records' lines."""
-    recipe, saved = recipe_from_words(words), _read(state) if state else None
+    recipe, saved = recipe_from_words(words), read_state(*state) if state else None
     view = inspect(recipe, state=saved, step=step, batches=batches, span_tokens=span_tokens, html=html, sample=sample)
     if as_json:
         say_json(view)
@@ -79,13 +80,6 @@ def command(
         say(f"Wrote {html}.")
     for warning in view.warnings:
         say(f"Warning: {warning}", "yellow")
-
-
-def _read(paths: Sequence[Path]) -> dict[str, str]:
-    from tokenloom.graphs.state import merge_states
-    from tokenloom.tools.state_files import read_state
-
-    return read_state(paths[0]) if len(paths) == 1 else merge_states(map(read_state, paths))
 
 
 def _say_view(view: View) -> None:

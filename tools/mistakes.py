@@ -72,8 +72,8 @@ class Watch:
         bos = (sequences.ids == self._bos) & sequences.real
         twice = bos[:, :-1] & bos[:, 1:] & ~sequences.starts[:, 1:]
         if self._bos == self._eos:
-            # Inside a document the pair may be an EOS, and an empty document's BOS and EOS are such a pair too.
-            twice = (twice & sequences.starts[:, :-1])[:, :-1] & (sequences.real & ~sequences.starts)[:, 2:]
+            # One of the two may be an EOS, unless they open a document and its text follows.
+            twice = (twice & sequences.starts[:, :-1])[:, :-1] & (sequences.real & ~bos)[:, 2:]
         return np.asarray(twice.any(axis=1))
 
 

@@ -14,7 +14,7 @@ small { font-weight: normal }
 .panels { display: flex; flex-wrap: wrap; gap: 12px; margin-bottom: 14px }
 .panels section { flex: 1 1 260px; border: 1px solid var(--line); border-radius: 6px; padding: 10px 12px }
 pre, .part, .fields, .legend { font: 12px/1.7 ui-monospace, monospace; margin: 0 }
-pre { line-height: 1.3; font-size: 11px; overflow: auto; max-height: 250px }
+pre { line-height: 14px; font-size: 11px; overflow: auto; max-height: 238px }
 table { width: 100%; border-spacing: 0; font-size: 12px; font-variant-numeric: tabular-nums }
 td { padding: 1px 4px; white-space: nowrap; text-align: right } td.track { width: 100% }
 .bar { height: 12px; background: var(--bar); border-radius: 2px }

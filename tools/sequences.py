@@ -59,8 +59,6 @@ def _loss(batch: Batch, loader: "Loader") -> Mask:
     loss: Mask
     if "loss_masks" in batch:
         loss = np.roll(np.asarray(batch["loss_masks"]) != 0, 1, axis=-1)
-    elif "loss_mask" in batch:
-        loss = np.asarray(batch["loss_mask"]) != 0
     else:
         loss = np.asarray(batch["labels"]) != getattr(loader.options, "ignore_index", IGNORE_INDEX)
     if not masks_tokens(loader):
@@ -83,12 +81,19 @@ def _later_starts(batch: Batch, ids: NDArray[Any], loader: "Loader") -> Mask:
         return positions
     starts = np.zeros(ids.shape, np.bool_)
     if len(ids) == len(batch.info.places):
-        # Only an EOS shows where the records of such a row meet. Where BOS is the same id, the first of the two does.
+        # Only special tokens show where the records of such a row meet.
         joined = [len(places) > 1 for places in batch.info.places]
-        ends = ids[joined] == _token_id(loader, "eos_id")
-        ends[:, 1:] &= ~ends[:, :-1]
-        starts[joined, 1:] = ends[:, :-1]
+        eos_id, prefix = _token_id(loader, "eos_id"), loader.encoder.prefix if loader.encoder else []
+        starts[joined, 1:] = _first_of_each_run(ids[joined], eos_id)[:, :-1]
+        if prefix and prefix[0] != eos_id:
+            starts[joined] |= _first_of_each_run(ids[joined], prefix[0])
     return starts
+
+
+def _first_of_each_run(ids: NDArray[Any], token: int | None) -> Mask:
+    found: Mask = ids == token
+    found[:, 1:] &= ~found[:, :-1]
+    return found
 
 
 def _token_id(loader: "Loader", name: str) -> int | None:

@@ -93,8 +93,11 @@ class Speller:
         marks: list[tuple[int, Span]] = []
         if getattr(options, "placement", "encoder") != "encoder" and len(starts) > options.seq_len:
             marks += [(0, Span("context", "context")), (len(starts) - options.seq_len, Span("context", "decoder"))]
-        if np.count_nonzero(starts) > 1:
-            marks += [(at, Span("document", f"doc {n}")) for n, at in enumerate(np.flatnonzero(starts).tolist(), 1)]
+        documents = np.flatnonzero(starts).tolist()
+        if len(documents) > 1 and len(documents) == len(batch.info.places[number]):
+            marks += [(at, Span("document", f"doc {n}")) for n, at in enumerate(documents, 1)]
+        else:
+            marks += [(at, Span("document", "next doc")) for at in documents[1:]]
         if "slice_pos" in batch:
             marks += [(at, Span("slice", "|")) for at in batch["slice_pos"][number].tolist() if at >= 0]
         if masks_tokens(self._loader):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.options.common import MIB
-from tokenloom.schemas.options.parsing import values_of
 from tokenloom.tools.faults import Fault, Faults, TooManyFaults
 from tokenloom.tools.loaders import loader_to_view
 from tokenloom.tools.mistakes import Mistake, Watch, repeated_sources
@@ -36,13 +35,13 @@ class Report:
 
 class Survey:
     def __init__(self, recipe: Mapping[str, Any], sample: int | None, max_faults: int) -> None:
-        from tokenloom.graphs.recipe import graph_of
-
-        self._graph, self._sample, self._faults = graph_of(recipe), sample, Faults(max_faults)
+        self._recipe, self._sample, self._faults = recipe, sample, Faults(max_faults)
         self._whole = loader_to_view(recipe, on_error=self._faults.add)
         self._watch = Watch(self._whole)
         self._lengths: Counter[int] = Counter()
         self._losses: Counter[str] = Counter()
+        self._stream_rows = 0
+        """Fillers included, since they take a place in a step."""
 
     def run(self, advance: Callable[[int], None]) -> Report:
         sources = {name: self._read(name, advance) for name in self._whole.sources}
@@ -72,6 +71,7 @@ class Survey:
                     tally.add(batch, sequences)
                     self._watch.add(batch, sequences)
                     self._lengths.update(sequences.lengths().tolist())
+                    self._stream_rows += len(batch.info.filler)
                     advance(len(batch.info.filler))
                 else:
                     totals.complete = True
@@ -86,16 +86,20 @@ class Survey:
         return totals
 
     def _one_pass(self, name: str) -> "Loader":
-        options = values_of(self._whole.options) | _ONE_PASS | {"on_error": self._faults}
-        if isinstance(options["data"], Mapping):
-            entry = options["data"][name]
-            options["data"] = {name: {**entry, "weight": None} if isinstance(entry, Mapping) else entry}
+        data = self._recipe["data"]
+        if isinstance(data, Mapping):
+            entry = next(entry for key, entry in data.items() if str(key) == name)
+            data = {name: {**entry, "weight": None} if isinstance(entry, Mapping) else entry}
         # A sample is shuffled, so that it draws on many files, but through a window that fills at once.
-        window = min(options["shuffle_window"], MIB)
-        return self._graph.call(**options | {"shuffle": self._sample is not None, "shuffle_window": window})
+        order = {"shuffle": self._sample is not None, "shuffle_window": MIB}
+        own = {"data": data, "tokenizer": self._whole.encoder, "on_error": self._faults}
+        if getattr(self._whole.options, "doc_aware", False):
+            # Its rows depend on the number of slots.
+            own["batch_size"] = self._whole.layout.global_batch
+        return loader_to_view(self._recipe, **_ONE_PASS, **order, **own)
 
     def _steps(self, sources: list[SourceTotals]) -> int | None:
-        options, rows = self._whole.options, sum(source.rows for source in sources)
+        options, rows = self._whole.options, self._stream_rows
         if options.epoch_size and (options.repeat or any(source.weight for source in sources)):
             rows = options.epoch_size
         elif not all(source.complete for source in sources):
