@@ -59,7 +59,8 @@ class _Job:
         defaults = {"seq_len": 2048} if self._graph == "pretrain" else {}
         unaligned = {} if defaults else {"retrieval": None, "distill": None, "contexts": "previous"}
         loader = loader_of({**defaults, **recipe, **unaligned, **_ONE_PASS, **_ONE_RANK})
-        self.options = replace(loader.options, **{name: recipe.get(name) for name in _ONE_RANK})
+        place: dict[str, Any] = {name: recipe.get(name) for name in _ONE_RANK}
+        self.options = replace(loader.options, **place)
         self._encoder, self._parts = loader.encoder, parts_of(loader, part_bytes)
         self._is_mix = isinstance(recipe["data"], Mapping)
         for name in loader.sources:

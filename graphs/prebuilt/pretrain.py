@@ -38,14 +38,7 @@ def pretrain(options: PretrainOptions) -> Loader:
         # Where a flat file has no known EOS, its records are whole rows, so that no row shows a false boundary.
         reading=lambda own: Reading(fields=top_level(own.text_field, "input_ids"), eos_id=eos_id, span=own.seq_len),
         rows=rows,
-        batches=lambda steps: LabelPacked(
-            steps,
-            options.seq_len,
-            pad_id or 0,
-            isolate=options.isolate,
-            cu_seqlens=options.cu_seqlens,
-            shift_labels=options.shift_labels,
-        ),
+        batches=lambda steps: LabelPacked.of(steps, options.seq_len, pad_id or 0, options),
     )
 
 

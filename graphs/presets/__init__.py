@@ -9,7 +9,7 @@ from tokenloom.graphs.registry import graph_named
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.parsing import unknown
 
-PRESETS = {
+PRESETS: dict[str, Preset] = {
     name: preset
     for paper in (longllama, cepe, sharedllm, cream, seminat, sonicverse)
     for name, preset in paper.PRESETS.items()
