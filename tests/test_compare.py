@@ -97,7 +97,7 @@ def test_the_command_runs_jobs_in_processes_and_skips_what_it_cannot_run(corpus,
     arguments = ["--only", "validation,context", "--tokenizer", TOKENIZER, "--out", str(tmp_path), "--json"]
     assert main(["compare", str(corpus), *arguments]) == 0
     results = json.loads(capsys.readouterr().out)
-    validation, context = results["rows"]
+    validation, context, *_ = results["rows"]
     assert 0 < validation["value"] < 1 and context["verdict"] == "skipped: no --peers"
     assert json.loads((tmp_path / "results.json").read_text()) == results
     assert validation["measured"] in (tmp_path / "results.md").read_text()

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -64,13 +65,17 @@ def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
 
 
 def resume_reads(data: str, tokenizer: str, tokens: str) -> Figures:
-    """The bytes read from loading a state to the first batch. The window is a twentieth of the corpus or so."""
-    options = {"tokenizer": Encoder(tokenizer), "repeat": False, "shuffle_window": os.path.getsize(tokens) // 16}
+    """The bytes read from loading a state to the first batch.
+
+    The window is about a 300th of the corpus, so that 1% lies well past the first one, as it does in a real run.
+    """
+    window = os.path.getsize(tokens) // 256
+    make = partial(pretrain, data, tokenizer=Encoder(tokenizer), repeat=False, shuffle_window=window, **_NO_THREADS)
     read = {}
-    with pretrain(data, **options, **_NO_THREADS) as loader:
-        for percent in (1, 99):
+    with make() as loader:
+        for percent in (1, 50, 99):
             loader.skip(steps_in(tokens) * percent // 100 - loader.stats()["step"])
-            with pretrain(data, **options, **_NO_THREADS) as resumed:
+            with make() as resumed:
                 before = _bytes_read()
                 resumed.load_state_dict(loader.state_dict())
                 next(iter(resumed))

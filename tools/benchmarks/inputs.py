@@ -1,11 +1,13 @@
 """Writing what the jobs read, all of it from the corpus. None of this is timed."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from itertools import islice, permutations
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import msgspec
@@ -71,9 +73,14 @@ def many_files(out: str, corpus: str, sources: int, files: int) -> None:
 
 
 def chats(out: str, corpus: str) -> None:
-    """A document's first 4,000 characters as one to four exchanges, each answer three times its question's length."""
-    records = []
-    for number, text in enumerate(text[:4000] for file in files_of(corpus) for text in texts_of(file)[::4]):
+    """The starts of documents as one to four exchanges, each answer three times its question's length.
+
+    Their lengths are log-normal with a median of 1,200 characters, or less where the document is shorter.
+    """
+    records, documents = [], [text for file in files_of(corpus) for text in texts_of(file)[::2]]
+    lengths = NormalDist(math.log(1200), 0.8).samples(len(documents), seed=0)
+    for number, (document, length) in enumerate(zip(documents, lengths, strict=True)):
+        text = document[: round(math.exp(length))]
         size, messages = -(-len(text) // (1 + number % 4)), []
         for exchange in (text[start : start + size] for start in range(0, len(text), size or 1)):
             messages.append({"role": "user", "content": exchange[: size // 4]})

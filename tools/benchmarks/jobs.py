@@ -82,6 +82,7 @@ JOBS = {
     "reads_plain": Job("costs:resume_reads", _RAW | _TOKENS | {"data": "{plain}"}, ".jsonl", once=True),
     "reads_zstd": Job("costs:resume_reads", _RAW | _TOKENS, ".jsonl.zst", once=True),
     "context": Job(_PASS, _CEPE, "tokenloom context, MDS"),
+    "context_inline": Job(_PASS, _CEPE | {"workers": 0, "prefetch": 0}, "tokenloom context, MDS, no threads"),
     "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
     "focused": Job(_PASS, _FAST | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"),
     "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),

@@ -29,6 +29,7 @@ _RANK: Columns = {
 }
 _READS: Columns = {
     "at 1%": lambda job: f"{job['bytes_at_1'] / 1e6:.2f} MB",
+    "at 50%": lambda job: f"{job['bytes_at_50'] / 1e6:.2f} MB",
     "at 99%": lambda job: f"{job['bytes_at_99'] / 1e6:.2f} MB",
 }
 _STEPS: Columns = {

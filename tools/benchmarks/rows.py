@@ -69,6 +69,7 @@ ROWS = [
     Row("resume", "The same for .jsonl.zst, which cannot seek", "reads_zstd", _READS),
     Row("context", "context on MDS, rows per wall second against mosaicml-streaming", "context mosaic_context",
         _ROWS_PER_SECOND, least=3),
+    Row("context", "The same without threads", "context_inline mosaic_context", _ROWS_PER_SECOND),
     Row("focused", "focused with doc_aware_k4, against pretrain", "focused raw", _CPU, least=0.6),
     Row("sft", "sft, against datasets.map over apply_chat_template", "sft datasets_chats", _CPU, least=5),
     Row("sft", "The same on the reference engine", "sft_reference datasets_chats", _CPU, least=1),
