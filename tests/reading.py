@@ -29,5 +29,5 @@ def positions(data, reading=None, **options):
 
 def read_skipping(data, reading=None, **options):
     """The good records, and what was counted."""
-    with Ledger(Policy(skip=True, max_errors=10**6)) as ledger:
+    with Ledger(Policy("skip", max_errors=10**6)) as ledger:
         return read(data, reading, **options), dict(ledger.counts)

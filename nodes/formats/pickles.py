@@ -88,6 +88,8 @@ def unpickle(data: bytes) -> Any:
 
 def _built(value: Any, seen: dict[int, Any] | None = None) -> Any:
     if isinstance(value, _Array):
+        if value.value is None:
+            raise ValueError("it holds an array without content")
         return value.value
     if isinstance(value, _Dtype) or callable(value):
         raise ValueError("it holds a type, not a value")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 FIRST_WAIT = 0.05
 _LONGEST_WAIT = 15.0
 _POLL_SECONDS = 0.05
-_FINAL = (TokenloomError, FileNotFoundError, NotADirectoryError, ImportError)
+_FINAL = (TokenloomError, FileNotFoundError, NotADirectoryError, ImportError, TypeError)
 
 
 def retried(attempt: Callable[[], T], url: str, options: ReadOptions, progress: Callable[[], int] = int) -> T:

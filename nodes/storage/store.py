@@ -73,7 +73,8 @@ class Store:
 
         def attempt() -> bytes:
             try:
-                data.extend(call(self.fs, "cat_file", self.options.read_timeout, file.path, start + len(data), stop))
+                span = {"start": start + len(data), "end": stop}
+                data.extend(call(self.fs, "cat_file", self.options.read_timeout, file.path, **span))
                 if len(data) != stop - start:
                     raise OSError(f"the reply ends at byte {start + len(data):,}, not {stop:,}")
             except TimeoutError:

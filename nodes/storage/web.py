@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from tokenloom.nodes.storage.retry import on_loop, retried
 from tokenloom.nodes.storage.store import Entry, Store, Write, changed, check_same
@@ -39,7 +39,7 @@ class WebStore(Store):
         links = self._ask("ls", f"{folder}/", self.options.read_timeout, detail=False)
         names = {link.removeprefix(f"{folder}/").removeprefix("./") for link in links}
         inside = [name for name in names if re.fullmatch(r"[^/?#]+/?", name) and name != "../"]
-        return [Entry(f"{folder}/{name.rstrip('/')}", name.endswith("/")) for name in inside]
+        return [Entry(f"{folder}/{_readable(name.rstrip('/'))}", name.endswith("/")) for name in inside]
 
     def copy(self, file: DataFile, start: int, stop: int, write: Write) -> None:
         self.query = file.meta.get("query", "")
@@ -89,6 +89,11 @@ class WebStore(Store):
             if reply.status != 416:  # The range is past the end: the file is empty, or has shrunk.
                 reply.raise_for_status()
             yield reply
+
+
+def _readable(link: str) -> str:
+    """The name as it is on a disk, so that files have the same order. Only what would change the URL stays escaped."""
+    return re.sub(r"[%?#/]", lambda found: quote(found[0], safe=""), unquote(link))
 
 
 def _described(path: str, reply: Any) -> Entry:

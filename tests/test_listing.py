@@ -1,0 +1,147 @@
+"""Which files a path, folder or pattern stands for."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+import zstandard
+from fsspec.implementations.memory import MemoryFileSystem
+from reading import read
+from writers import write_bytes, write_mds
+
+from tokenloom import graphs
+from tokenloom.nodes.storage.listing import find_files
+from tokenloom.nodes.storage.store import LocalStore
+from tokenloom.schemas.errors import FileError, OptionError, StateError
+from tokenloom.schemas.options.common import ReadOptions
+
+DATA = ["a/s2.jsonl", "a/s10.jsonl", "b [1]/c/é.jsonl.zst", "b [1]/x1.jsonl", "b [1]/x[1].jsonl", "top.JSON"]
+NOT_DATA = ["README.md", "a/readme.txt", "LICENSE", ".git/x.json", "a/.s1.jsonl", "a/_SUCCESS", "dataset_infos.json"]
+RECORDS = [{"text": str(number)} for number in range(5)]
+
+
+@pytest.fixture
+def names(tmp_path):
+    for name in DATA + NOT_DATA:
+        write_bytes(tmp_path / name, b"{}")
+
+    def names(*paths):
+        files = find_files([tmp_path / path for path in paths], ReadOptions())
+        return [os.path.relpath(file.path, tmp_path) for file in files]
+
+    return names
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("", DATA),
+        ("*", DATA),
+        ("**", DATA),
+        ("**/*.jsonl*", DATA[:5]),
+        ("*/s?.jsonl", DATA[:1]),
+        ("a/s{2,10}.jsonl", DATA[:2]),
+        ("b [1]/x{1..1}.jsonl", DATA[3:4]),
+        ("b [1]/*.jsonl", DATA[3:5]),
+        ("b [1]/x[1].jsonl", DATA[4:5]),
+        (".git", [".git/x.json"]),
+    ],
+)
+def test_patterns(names, caplog, monkeypatch, pattern, expected):
+    monkeypatch.setattr(LocalStore, "copy", lambda *_: pytest.fail("listing read a file"))
+    assert names(pattern) == expected
+    assert not caplog.records
+
+
+def test_a_list_keeps_its_order(names):
+    assert names("top.JSON", "a") == [DATA[5], *DATA[:2]]
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path, names):
+    (tmp_path / "view").mkdir()
+    (tmp_path / "view/linked").symlink_to(tmp_path / "a")
+    (tmp_path / "view/again").symlink_to(tmp_path / "view")
+    assert names("view") == ["view/linked/s2.jsonl", "view/linked/s10.jsonl"]
+    (tmp_path / "view/broken.jsonl").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(FileError, match=r"broken\.jsonl: the file is missing"):
+        names("view")
+
+
+def test_what_is_not_data_is_named(tmp_path, names, caplog):
+    write_bytes(tmp_path / "a/part.jsonl.lz4", b"")
+    assert names("a") == DATA[:2]
+    assert "part.jsonl.lz4" in caplog.text
+    for path, message in [
+        ("a/part.jsonl.lz4", "tells no format"),
+        ("a/*.lz4", r"no data files \(found: part\.jsonl\.lz4\)"),
+        ("a/*.parquet", r"No file matches .*\*\.parquet"),
+        ("a/s{2..3}.jsonl", r"No file matches .*s3\.jsonl"),
+    ]:
+        with pytest.raises(OptionError, match=message):
+            names(path)
+    with pytest.raises(OptionError, match="token_dtype"):
+        names(write_bytes(tmp_path / "a.bin", b"ab"))
+
+
+def test_an_mds_shard_is_read_once_however_it_is_found(tmp_path):
+    packed = write_mds(tmp_path / "0", RECORDS[:3], compression="zstd", shard_rows=2) / "shard.00000.mds.zstd"
+    packed.with_suffix("").write_bytes(zstandard.decompress(packed.read_bytes()))
+    write_mds(tmp_path / "1", RECORDS[3:])
+    assert read(tmp_path) == read(tmp_path / "*/*.mds*") == read(tmp_path / "*/index.json") == RECORDS
+    shards = []
+    for folder in "10":
+        for shard in json.loads((tmp_path / folder / "index.json").read_text())["shards"]:
+            for file in filter(None, [shard["raw_data"], shard["zip_data"]]):
+                file["basename"] = f"{folder}/{file['basename']}"
+            shards.append(shard)
+    (tmp_path / "index.json").write_text(json.dumps({"shards": shards}))
+    assert read(tmp_path) == RECORDS[3:] + RECORDS[:3]
+    (tmp_path / "1/shard.00000.mds").unlink()
+    with pytest.raises(FileError, match=r"1/shard\.00000\.mds: the file is missing"):
+        read(tmp_path)
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    index = write_mds(tmp_path / "a", RECORDS) / "index.json"
+    index.write_text(index.read_text().replace('"shard.', '"../a/shard.'))
+    with pytest.raises(FileError, match=r"index\.json: .*damaged.*basename"):
+        read(tmp_path / "a")
+
+
+def test_a_missing_backend_says_what_to_install(monkeypatch):
+    def missing(protocol):
+        raise ImportError(protocol)
+
+    monkeypatch.setattr(fsspec, "url_to_fs", missing)
+    with pytest.raises(OptionError, match="pip install gcsfs"):
+        read("gs://bucket/data")
+
+
+def test_a_hub_revision_is_pinned_and_kept_in_the_state(monkeypatch):
+    import huggingface_hub
+
+    class Hub(MemoryFileSystem):
+        endpoint = token = None
+
+        def resolve_path(self, path):
+            return SimpleNamespace(repo_type="dataset", repo_id="me/set", revision="main", path_in_repo="*.jsonl")
+
+    hub, head = Hub(), SimpleNamespace(sha="aaa")
+    monkeypatch.setattr(Hub, "store", {})
+    monkeypatch.setattr(Hub, "_strip_protocol", classmethod(lambda cls, path: path.strip("/")))
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (hub, url.removeprefix("hf://")))
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda **_: SimpleNamespace(repo_info=lambda *_, **__: head))
+    hub.pipe("datasets/me/set@aaa/a.jsonl", b'{"input_ids": [1, 2]}')
+    hub.pipe("datasets/me/set@bbb/a.jsonl", b'{"input_ids": [3, 4]}')
+
+    def make():
+        return graphs.pretrain("hf://datasets/me/set/*.jsonl", seq_len=2, batch_size=1)
+
+    with make() as loader:
+        head.sha = "bbb"
+        assert next(iter(loader))["input_ids"].tolist() == [[1, 2]]
+        state = loader.state_dict()
+    with make() as loader, pytest.raises(StateError, match=r"revision was .*aaa.*bbb"):
+        loader.load_state_dict(state)

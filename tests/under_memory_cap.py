@@ -1,0 +1,107 @@
+"""Checks that need a process of their own, since they cap its memory. test_input_properties.py runs this file."""
+
+import json
+import random
+import resource
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import zstandard
+from reading import read_skipping, source_of
+from writers import write_arrow, write_bytes, write_mds, write_megatron, write_parquet
+
+from tokenloom.graphs.chains import records_of
+from tokenloom.nodes.storage.reading import Reading
+from tokenloom.schemas.errors import DataError, RecordError
+
+MB = 1 << 20
+
+
+@contextmanager
+def at_most(megabytes):
+    """Any allocation past that much more than the process holds now fails."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (int(status["VmSize"].split()[0]) * 1024 + megabytes * MB, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def large_inputs(folder):
+    path = folder / "large.jsonl.zst"
+    path.write_bytes(zstandard.compress(b'{"text": "%b"}\n' % (b"word " * 20_000) * 100) * 300)
+    with at_most(64):
+        assert sum(len(block.values) for block in records_of(source_of(path, Reading(fields=("text",))))) == 30_000
+
+    path.write_bytes(zstandard.compress(b"x" * 10 * MB) * 300)
+    with at_most(64):
+        try:
+            next(records_of(source_of(path, max_record_bytes=MB)))
+        except RecordError as error:
+            assert error.kind == "record_too_large"
+        else:
+            raise AssertionError("a line of 3 GB was read")
+
+    write_bytes(path, b'{"text": "%b"}\n' % (b"word " * 20_000_000))
+    with at_most(600):
+        assert len(next(records_of(source_of(path))).values[0]["text"]) == 100_000_000
+
+
+def damage(data, chance):
+    data, at = bytearray(data), chance.randrange(len(data))
+    kind = chance.random()
+    if kind < 0.7:
+        data[at] = chance.choice([0, 0x7F, 0xFF, *b'r",\n[{\x8e\x96', chance.randrange(256)])
+    elif kind < 0.8:
+        data[at : at + 4] = chance.randbytes(4)
+    else:
+        data[at : at + chance.choice([1, 9, len(data)])] = chance.randbytes(chance.randrange(3))
+    return data
+
+
+def damaged_inputs(folder, rounds):
+    records = [{"text": f'a "{n}",\né', "ids": [n, 7], "more": {"a": [{"b": "c"}]}} for n in range(4)]
+    pickled = [{"a": np.arange(3), "b": [np.float32(1), [1, 2]]}] * 3
+    arrays = {"ids": "ndarray", "more": "json"}
+    np.save(folder / "a.npy", np.arange(12).reshape(3, 4))
+    np.save(folder / "b.npy", np.arange(12))
+    files = [
+        write_bytes(folder / "a.jsonl", "\n".join(map(json.dumps, records)).encode()),
+        write_bytes(folder / "a.json", json.dumps(records, indent=1).encode()),
+        write_bytes(folder / "b.json", json.dumps(dict(enumerate(records))).encode()),
+        write_bytes(folder / "a.csv", b'a,b\n1,"x\n""y"\n2,z\n'),
+        *(write_bytes(folder / f"a.txt.{name}", b"one\n\ntwo\n" * 9) for name in ("gz", "zst", "bz2")),
+        *folder.glob("*.npy"),
+        write_arrow(folder / "a.arrow", records, 2),
+        write_parquet(folder / "a.parquet", records, 2),
+        write_mds(folder / "pickled", pickled) / "shard.00000.mds",
+        *sorted(write_mds(folder / "arrays", records, arrays).iterdir()),
+        write_megatron(folder / "g", [[1, 2, 3], [4]], sequence_length=2).with_suffix(".idx"),
+    ]
+    for path in files:
+        data, outcomes = path.read_bytes(), Counter()
+        assert read_skipping(path)[0]
+        for seed in range(rounds):
+            path.write_bytes(damage(data, random.Random(seed)))
+            try:
+                with at_most(1024):
+                    reading = Reading(eos_id=7, fields=("ids", "text") if seed % 2 else None)
+                    outcomes["skipped" if read_skipping(path, reading)[1] else "read"] += 1
+            except DataError as error:
+                assert error.file
+                outcomes["refused"] += 1
+            except Exception as error:
+                error.add_note(f"{path.name}, seed {seed}")
+                raise
+        assert outcomes["refused"] + outcomes["skipped"], path
+        path.write_bytes(data)
+
+
+if __name__ == "__main__":
+    large_inputs(Path(sys.argv[1]))
+    damaged_inputs(Path(sys.argv[1]), rounds=int(sys.argv[2]))
