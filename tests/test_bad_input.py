@@ -1,6 +1,5 @@
 """Bad records and damaged files give an error with file, line and cause."""
 
-import io
 import json
 import os
 import pickle
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pytest
 from helpers import check_resume, take, unique_documents, write_jsonl
 from reading import read, read_skipping, source_of
-from writers import COMPRESSORS, write_arrow, write_bytes, write_mds, write_megatron, write_parquet
+from writers import COMPRESSORS, npy, write_arrow, write_bytes, write_mds, write_megatron, write_parquet
 
 from tokenloom import graphs
 from tokenloom.nodes.formats.pickles import unpickle
@@ -45,12 +44,6 @@ def test_a_bad_record_is_raised_or_skipped(tmp_path, name, data, message, kind):
     with pytest.raises(RecordError, match=f"{name}, {message}"):
         read(path, max_record_bytes=1000)
     assert read_skipping(path, max_record_bytes=1000) == ([{"text": "a"}] * 2, {f"skipped/{kind}": 1})
-
-
-def npy(array):
-    stream = io.BytesIO()
-    np.save(stream, array)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize(

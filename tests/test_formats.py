@@ -15,6 +15,7 @@ from helpers import check_resume, sentences, take, tokenizer, unique_documents, 
 from reading import positions, read, read_skipping, source_of
 from writers import (
     COMPRESSORS,
+    npy,
     write_arrow,
     write_bytes,
     write_mds,
@@ -229,12 +230,6 @@ def test_mds_encodings(tmp_path):
 
 DOCUMENTS = [[*record["input_ids"], 256] for record in unique_documents(60, first=257)] + [[1, 1]]
 IDS = [token for document in DOCUMENTS for token in document]
-
-
-def npy(array):
-    stream = io.BytesIO()
-    np.save(stream, array)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize(

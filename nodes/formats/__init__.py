@@ -16,7 +16,7 @@ FORMATS: dict[str, Format] = {
     "json": JsonFile(),
     "text": Text(),
     "csv": Separated(",;\t"),
-    "tsv": Separated("\t"),
+    "tsv": Separated("\t,;"),
     "parquet": Parquet(),
     "arrow": Arrow(),
     "mds": Mds(),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.nodes.formats.pickles import unpickle
+from tokenloom.nodes.formats.array_pickles import unpickle_column
 from tokenloom.nodes.records.json_text import parse_leniently
 
 Decoder = Callable[[bytes], Any]
@@ -20,7 +20,7 @@ _PLAIN: dict[str, Decoder] = {
     "str_int": int,
     "str_float": float,
     "str_decimal": float,
-    "pkl": unpickle,
+    "pkl": unpickle_column,
 }
 
 

@@ -80,7 +80,7 @@ class Found:
         return [self._file(f"{folder}/{file.filename}", "arrow", folder=folder) for file in listed]
 
     def _mds(self, folder: str) -> list[DataFile] | None:
-        if b'"shards"' not in read_range(self._index(folder), 0, 256, self.store.options):
+        if b'"shards"' not in read_range(self._index(folder), 0, 4096, self.store.options):
             self._taken.discard(f"{folder}/index.json")
             return None
         shards = {shard.raw_data.basename: shard for shard in self._mds_shards(folder).values()}
