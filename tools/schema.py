@@ -42,7 +42,7 @@ def _recipes(recipes: list[dict[str, Any]]) -> dict[str, Any]:
     from tokenloom.graphs.recipe import graph_of
 
     classes = dict.fromkeys(graph_of(recipe).options for recipe in recipes)
-    references, shared = TypeAdapter.json_schemas([(one, "validation", adapter(one)) for one in classes])
+    references, shared = TypeAdapter.json_schemas([(one.__name__, "validation", adapter(one)) for one in classes])
     required = {}
     for one in classes:
         options = shared["$defs"][one.__name__]
@@ -56,5 +56,5 @@ def _recipes(recipes: list[dict[str, Any]]) -> dict[str, Any]:
             key, other, given = "preset", "graph", dict(preset_named(recipe["preset"]).options)
         branch = {"properties": {key: {"const": recipe[key]}, other: False}}
         needed = [key, *(name for name in required[own] if name not in given)]
-        branches.append({**references[own, "validation"], **branch, "required": needed})
+        branches.append({**references[own.__name__, "validation"], **branch, "required": needed})
     return {**_DIALECT, "title": "A tokenloom recipe", "oneOf": branches, **shared}

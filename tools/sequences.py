@@ -56,14 +56,13 @@ def masks_tokens(loader: "Loader") -> bool:
 
 
 def _loss(batch: Batch, loader: "Loader") -> Mask:
-    loss: Mask
     if "loss_masks" in batch:
         loss = np.roll(np.asarray(batch["loss_masks"]) != 0, 1, axis=-1)
     else:
         loss = np.asarray(batch["labels"]) != getattr(loader.options, "ignore_index", IGNORE_INDEX)
     if not masks_tokens(loader):
         loss[..., 0] = False
-    return loss
+    return np.asarray(loss, np.bool_)
 
 
 def _before_padding(ids: NDArray[Any], loss: Mask, pad_id: int | None) -> Mask:
