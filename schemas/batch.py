@@ -56,9 +56,9 @@ class Batch(dict[str, Any]):
         ids = self.get("input_ids")
         if ids is None:
             return self
-        if str(ids.dtype) != "torch.int64":
-            raise ValueError(f"input_ids must be an int64 tensor, not {ids.dtype}")
         shape, dtype = ids.shape, ids.dtype
+        if str(dtype) != "torch.int64":
+            raise ValueError(f"input_ids must be an int64 tensor, not {dtype}")
         for name in ("labels", "position_ids", "attention_mask"):
             value = self.get(name)
             if value is not None and (value.shape != shape or value.dtype != dtype):

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom.nodes.batch.each_row import has_failed
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.node import Map
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.items import Row, Step
@@ -74,7 +75,7 @@ def padded(
     """The rows as one new array, padded to `width` or else to the longest."""
     width = max(map(len, rows)) if width is None else width
     if all(len(row) == width for row in rows):
-        return np.concatenate(rows, dtype=dtype, casting="unsafe").reshape(len(rows), width)
+        return joined(rows, dtype).reshape(len(rows), width)
     result: NDArray[Any] = np.full((len(rows), width), value, dtype)
     for line, row in zip(result, rows, strict=True):
         line[slice(width - len(row), None) if left else slice(len(row))] = row

@@ -31,7 +31,7 @@ class LabelPacked(Collate):
         super().__init__(source)
         self._seq_len, self._pad_id = seq_len, pad_id
         self._isolate, self._cu_seqlens, self._shift_labels = isolate, cu_seqlens, shift_labels
-        self._positions = np.arange(seq_len)
+        self._positions = np.arange(seq_len, dtype=np.int64).data
 
     @classmethod
     def of(cls, source: BaseNode[Step], seq_len: int, pad_id: int, options: PackedBatchOptions) -> Self:
@@ -53,7 +53,7 @@ class LabelPacked(Collate):
             room = width - len(fields["input_ids"])
             pieces += ([*fields["pieces"], room] if room else fields["pieces"]) if self._isolate else [width]
         edges = list(accumulate(pieces, initial=0))
-        positions = np.concatenate([self._positions[:length] for length in pieces]).reshape(ids.shape)
+        positions = np.ndarray(ids.shape, np.int64, bytearray().join([self._positions[:length] for length in pieces]))
         batch: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self._isolate:
             labels.put(edges[:-1], ignore)

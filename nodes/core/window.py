@@ -92,8 +92,8 @@ class Window(Stage[In, Out]):
             self._release(len(items), used, last)
             if outputs:
                 # One cut made them all, so the ends stand for the rest.
-                self.checked(outputs[0])
-                self.checked(outputs[-1])
+                for end in {0, len(outputs) - 1}:
+                    self.checked(outputs[end])
                 self._outputs, self._served = outputs, 0
                 self._start = {**start, "check": self.checksum(items)}
                 return True

@@ -4,9 +4,9 @@ from bisect import bisect_left, insort
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.pack.base import Packer
 from tokenloom.schemas.items import Documents, Row
@@ -64,10 +64,10 @@ class BestFitPack(Packer):
 
 
 def _row_of(pieces: list[_Piece], documents: Documents) -> Row:
-    ids = np.concatenate([documents.ids[start:stop] for start, stop, _ in pieces])
+    ids = joined([documents.ids[start:stop] for start, stop, _ in pieces])
     fields: dict[str, Any] = {"input_ids": ids, "pieces": [stop - start for start, stop, _ in pieces]}
     if documents.loss is not None:
-        fields["loss"] = np.concatenate([documents.loss[start:stop] for start, stop, _ in pieces])
+        fields["loss"] = joined([documents.loss[start:stop] for start, stop, _ in pieces])
     if documents.extras is not None:
         fields["extras"] = [documents.extras[piece.document] for piece in pieces]
     offset = pieces[0].start - int(documents.offsets[pieces[0].document])

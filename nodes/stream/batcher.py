@@ -81,7 +81,7 @@ class Batcher(Node[Step]):
                 self.start = self.after_epoch()
                 step.after = dict(self.start)
         self._position = as_position(step.after)
-        return self.checked(step)
+        return step
 
     def start_cursors(self) -> None:
         for lane in self._lanes.values():

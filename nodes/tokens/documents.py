@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import count
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Documents, offsets_of
@@ -35,15 +36,14 @@ def documents_of(
     count("dropped/empty", lengths.count(0))
     count("dropped/too_short", len(lengths) - len(kept) - lengths.count(0))
 
-    def joined(columns: Sequence[Sequence[NDArray[Any]]], dtype: type) -> NDArray[Any]:
-        arrays = [array for i in kept for array in columns[i]]
-        return np.concatenate(arrays, dtype=dtype, casting="unsafe") if arrays else np.empty(0, dtype)
+    def flat(columns: Sequence[Sequence[NDArray[Any]]], dtype: type) -> NDArray[Any]:
+        return joined([array for i in kept for array in columns[i] if len(array)], dtype)
 
     return Documents(
-        joined(parts, np.int32),
+        flat(parts, np.int32),
         offsets_of([lengths[i] for i in kept]),
         [origins[i] for i in kept],
         epoch,
-        None if losses is None else joined(losses, np.bool_),
+        None if losses is None else flat(losses, np.bool_),
         None if extras is None else [extras[i] for i in kept],
     )

@@ -34,7 +34,8 @@ class Encoder:
         self.bos_id: int | None = self.tokenizer.bos_token_id
         self.eos_id: int | None = self.tokenizer.eos_token_id
         self.pad_id: int | None = self.eos_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        self._vocabulary: dict[str, int] = self.backend.get_vocab()
+        self.vocab_size: int = max(self._vocabulary.values()) + 1
         added = self.backend.get_added_tokens_decoder()
         self.special: dict[int, str] = {number: token.content for number, token in added.items() if token.special}
         """The spelling of each added token that is flagged special, by id."""
@@ -71,7 +72,8 @@ class Encoder:
         It leaves out the rest of the backend's JSON, whose form changes between library versions, and takes the ids of
         the probe strings in its place.
         """
-        vocabulary = sorted(self.backend.get_vocab().items(), key=lambda entry: entry[::-1])
+        tokens = sorted(self._vocabulary)
+        vocabulary = [tokens, list(map(self._vocabulary.get, tokens))]
         behaviour = self._encode_by_reference(probe_texts(()))[0].tolist()
         ids = [self.bos_id, self.eos_id, self.pad_id, self.prefix, self.suffix, sorted(self.special)]
         return sha256(json.dumps([vocabulary, behaviour, ids]).encode()).hexdigest()[:16]

@@ -1,10 +1,12 @@
 """gigatoken, for the tokenizers whose ids it reproduces."""
 
-import json
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gigatoken
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
@@ -16,46 +18,66 @@ Encoded = tuple[NDArray[np.int32], NDArray[np.int64]]
 # So the engines are replaced once they have seen this much between them.
 _TEXT_BUDGET = 96 << 20
 _LEAST_PER_ENGINE = 24 << 20
+# An engine encodes for one thread at a time, but each further one starts with a cold cache.
+_THREADS_PER_ENGINE = 2
+
+
+@dataclass(eq=False)
+class _Slot:
+    engine: Any
+    seen: int = 0
+    users: int = 0
 
 
 class FastEngine:
-    """Threads may share it: each call borrows an engine of its own, since a shared one does not scale."""
+    """Threads may share it. It makes as many engines as they keep busy."""
 
     def __init__(self, backend_json: str, parse_special: bool, vocab_size: int) -> None:
-        config = json.loads(backend_json)
+        config = _members(backend_json)
         if not parse_special:
-            config["added_tokens"] = [token for token in config["added_tokens"] if not token["special"]]
+            added = msgspec.json.decode(config["added_tokens"])
+            config["added_tokens"] = [token for token in added if not token["special"]]
         self.lacks_bytes = _add_missing_bytes(config, vocab_size)
         """If so, a text with such a byte gets an id beyond the vocabulary, and needs another engine."""
-        self._json = json.dumps(config)
-        self._idle: list[tuple[Any, int]] = [(self._new(), 0)]
-        self._engines = 1
+        self._json = msgspec.json.encode(config).decode()
+        self._slots: list[_Slot] = []
+        self._lock = threading.Lock()
 
     def _new(self) -> Any:
         return gigatoken.Tokenizer.from_json(self._json)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
+        slot = self._borrow(sum(map(len, texts)))
         try:
-            engine, seen = self._idle.pop()
-        except IndexError:
-            self._engines += 1
-            engine, seen = None, 0
-        if engine is None:
-            engine = self._new()
-        try:
-            layout = engine.encode_batch(list(texts), parallel=False).layout
+            layout = slot.engine.encode_batch(list(texts), parallel=False).layout
         finally:
-            seen += sum(map(len, texts))
-            worn_out = seen > max(_LEAST_PER_ENGINE, _TEXT_BUDGET // self._engines)
-            self._idle.append((None, 0) if worn_out else (engine, seen))
+            with self._lock:
+                slot.users -= 1
         return np.asarray(layout.content.data).view(np.int32), np.asarray(layout.offsets.data, np.int64)
+
+    def _borrow(self, size: int) -> _Slot:
+        with self._lock:
+            budget = max(_LEAST_PER_ENGINE, _TEXT_BUDGET // max(1, len(self._slots)))
+            self._slots = [slot for slot in self._slots if slot.seen <= budget]
+            slot = min(self._slots, key=lambda slot: slot.users, default=None)
+            if slot is None or slot.users >= _THREADS_PER_ENGINE:
+                slot = _Slot(self._new())
+                self._slots.append(slot)
+            slot.users, slot.seen = slot.users + 1, slot.seen + size
+            return slot
+
+
+def _members(text: str | bytes) -> dict[str, Any]:
+    """A JSON object with its values left as text, since parsing the merges would take longer than using them."""
+    return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
 
 
 def _add_missing_bytes(config: dict[str, Any], vocab_size: int) -> bool:
     """gigatoken wants a token for every byte. Some vocabularies, such as SmolLM2's, leave out a few rare ones."""
-    if config["model"]["type"] != "BPE" or "ByteLevel" not in json.dumps(config["pre_tokenizer"]):
+    model = _members(config["model"])
+    if msgspec.json.decode(model["type"]) != "BPE" or b"ByteLevel" not in bytes(config["pre_tokenizer"]):
         return False
-    vocab = config["model"]["vocab"]
+    vocab = msgspec.json.decode(model["vocab"])
     missing = sorted(set(ByteLevel.alphabet()) - vocab.keys())
-    vocab.update({char: number for number, char in enumerate(missing, vocab_size)})
+    config["model"] = model | {"vocab": vocab | {char: number for number, char in enumerate(missing, vocab_size)}}
     return bool(missing)

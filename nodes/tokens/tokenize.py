@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.records.conform import RecordSchema
 from tokenloom.nodes.records.each import each_record
 from tokenloom.nodes.tokens.documents import IdArray, documents_of, unjoin
 from tokenloom.nodes.tokens.encoder import Encoder
-from tokenloom.nodes.tokens.ready_ids import check_ids
+from tokenloom.nodes.tokens.ready_ids import check_ids, in_range
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.records.document import IdsRecord, text_record
@@ -36,6 +37,7 @@ class Tokenize(Map[Records, Documents]):
     ) -> None:
         super().__init__(source)
         self._encoder, self._min_length = encoder, min_length
+        self._vocab_size = encoder.vocab_size if encoder else None
         self._text_field = text_field.partition(".")[0]
         self._text = RecordSchema(text_record(text_field), {text_field: "text_field"})
         self._ids = RecordSchema(IdsRecord)
@@ -45,6 +47,8 @@ class Tokenize(Map[Records, Documents]):
 
     def apply(self, item: Records) -> Documents:
         records = each_record(item, self._content)
+        if not in_range(joined([ids for ids in records.values if not isinstance(ids, str)]), self._vocab_size):
+            records = each_record(records, self._in_vocabulary)
         texts = [content for content in records.values if isinstance(content, str)]
         encoded = iter(unjoin(*self._encoder.encode(texts)) if self._encoder and texts else ())
         (text_start, text_end), (ids_start, ids_end) = self._text_frame, self._ids_frame
@@ -54,11 +58,15 @@ class Tokenize(Map[Records, Documents]):
         ]
         return documents_of(parts, records.origins, item.epoch, min_length=self._min_length)
 
+    def _in_vocabulary(self, content: str | IdArray) -> str | IdArray:
+        return content if isinstance(content, str) else check_ids(content, self._vocab_size)
+
     def _content(self, record: Any) -> str | IdArray:
         encoder = self._encoder
         has_ids = isinstance(record, dict) and "input_ids" in record
         if has_ids and (encoder is None or record.get(self._text_field) is None):
-            return check_ids(self._ids.one(record)["input_ids"], encoder.vocab_size if encoder else None)
+            ids: IdArray = self._ids.one(record)["input_ids"]
+            return ids
         text: str = self._text.one(record)["text"]
         if encoder is None:
             raise OptionError("The data holds text, so it needs a tokenizer. Pass a hub name or a folder.")
