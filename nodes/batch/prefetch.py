@@ -1,7 +1,6 @@
 """Making items in a background thread."""
 
 import threading
-import time
 import weakref
 from queue import SimpleQueue
 from typing import Any
@@ -11,8 +10,6 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.ahead import Ahead, pull_ahead
 from tokenloom.nodes.core.node import Out, Stage, State
 from tokenloom.nodes.core.threads import join_threads, start_thread
-
-_NAP_SECONDS = 0.0005
 
 
 class _Producer:
@@ -68,9 +65,6 @@ class Prefetch(Stage[Out, Out]):
         if self._producer is None:
             self._start()
         assert self._producer is not None
-        if self._producer.ready.empty():
-            # A consumer that is woken for each item takes the GIL from the producer each time, and slows it down.
-            time.sleep(_NAP_SECONDS)
         ahead: Ahead[Out] = self._producer.ready.get()
         if ahead.error is None:
             self._state = ahead.state

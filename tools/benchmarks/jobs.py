@@ -60,6 +60,7 @@ _CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_cont
 _CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
 _SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
 _MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
+_INLINE = {"workers": 0, "prefetch": 0}
 _PASS = "ours:one_pass"
 
 JOBS = {
@@ -69,6 +70,7 @@ JOBS = {
     "datasets": Job("peers.datasets:stream", _PART, "datasets streaming, 1/8 of the corpus"),
     "bare": Job("bare:loop", _CORPUS | _TOKENIZER, "bare loop"),
     "ready": Job(_PASS, _READY, "tokenloom, token file"),
+    "ready_inline": Job(_PASS, _READY | _INLINE, "tokenloom, token file, no threads"),
     "mosaic": Job("peers.mosaic:read", {"data": "{mds_rows}"}, "mosaicml-streaming, ready tokens"),
     "litdata": Job("peers.litdata:read", {"data": "{chunks}"}, "litdata, ready tokens"),
     "grain": Job("peers.grain:read", {"data": "{tokens}/ids.bin"}, "grain, token file"),
@@ -82,7 +84,7 @@ JOBS = {
     "reads_plain": Job("costs:resume_reads", _RAW | _TOKENS | {"data": "{plain}"}, ".jsonl", once=True),
     "reads_zstd": Job("costs:resume_reads", _RAW | _TOKENS, ".jsonl.zst", once=True),
     "context": Job(_PASS, _CEPE, "tokenloom context, MDS"),
-    "context_inline": Job(_PASS, _CEPE | {"workers": 0, "prefetch": 0}, "tokenloom context, MDS, no threads"),
+    "context_inline": Job(_PASS, _CEPE | _INLINE, "tokenloom context, MDS, no threads"),
     "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
     "focused": Job(_PASS, _FAST | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"),
     "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),
