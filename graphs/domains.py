@@ -15,12 +15,18 @@ OptionsT = TypeVar("OptionsT", bound=DomainOptions)
 
 
 def with_folders(options: OptionsT) -> OptionsT:
-    """The options with each source's `data` as its folders: by root, then by domain as listed."""
-    folders = {name: folders_of(own.data, own) for name, (own, _) in source_options(options).items()}
+    """The options with each source's `data` as its folders: by root, then by domain as listed.
+
+    `domains` stays, in one spelling, for a state to check: two domains may have files of the same names and sizes.
+    """
+    resolved: dict[str, dict[str, Any]] = {
+        name: {"data": folders_of(own.data, own), "domains": own.domains and _domain_lists(own.domains)}
+        for name, (own, _) in source_options(options).items()
+    }
     if not isinstance(options.data, Mapping):
-        return replace(options, data=folders["data"])
+        return replace(options, **resolved["data"])
     entries = {str(name): entry if isinstance(entry, Mapping) else {} for name, entry in options.data.items()}
-    return replace(options, data={name: {**entry, "data": folders[name]} for name, entry in entries.items()})
+    return replace(options, domains=None, data={name: {**entry, **resolved[name]} for name, entry in entries.items()})
 
 
 def folders_of(data: Any, options: DomainOptions) -> list[str]:

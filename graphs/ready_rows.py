@@ -11,6 +11,7 @@ from tokenloom.nodes.pack.shuffle_rows import ShuffleRows
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.nodes.tokens.encoder import Encoder
+from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.context import DomainOptions
 from tokenloom.schemas.records.fields import top_level
@@ -27,7 +28,13 @@ def reading_of(options: DomainOptions, encoder: Encoder | None, *columns: str) -
 
 def ready_tokens(source: Source[DomainOptions]) -> int | None:
     """`seq_len` if the source's records are rows already, as `build` asks. None if they are raw documents."""
-    return source.options.seq_len if "token_ids" in _columns(source) else None
+    if "token_ids" not in _columns(source):
+        return None
+    if source.options.min_length:
+        raise OptionError(
+            f"min_length is for raw documents, but source {source.name!r} has ready rows. Leave it out, or pass a filter."
+        )
+    return source.options.seq_len
 
 
 def _columns(source: Source[DomainOptions]) -> Any:

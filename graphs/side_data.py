@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from tokenloom.graphs.domains import folders_of, roots_of
@@ -64,12 +64,12 @@ def _opened(folder: str, options: ContextOptions, columns: tuple[str, ...]) -> _
 
 
 def _partners(main: _Folder, side: _Folder, option: str) -> dict[str, Partner]:
-    partners, side_domains = {}, _by_domain(side)
-    for domain, files in _by_domain(main).items():
+    partners, (main_root, domains), (side_root, side_domains) = {}, _by_domain(main), _by_domain(side)
+    for domain, files in domains.items():
         side_files = side_domains.get(domain, [])
         firsts, starts = _starts(main, files), _starts(side, side_files)
         if firsts[-1] != starts[-1]:
-            here, there = (f"{folder.options.data}/{domain}".rstrip("/") for folder in (main, side))
+            here, there = (f"{root}/{domain}".rstrip("/") for root in (main_root, side_root))
             problem = f"{option} has {starts[-1]:,} rows in {there}, but the data has {firsts[-1]:,} in {here}"
             raise DataError(problem, "It needs one for each, in the same folders and order.", kind="side_length")
         for file, first in zip(files, firsts, strict=False):
@@ -77,15 +77,21 @@ def _partners(main: _Folder, side: _Folder, option: str) -> dict[str, Partner]:
     return partners
 
 
-def _by_domain(folder: _Folder) -> dict[str, list[DataFile]]:
-    """Without `domains`, each subfolder of a root is one. A saved DatasetDict's split is not."""
+def _by_domain(folder: _Folder) -> tuple[str, dict[str, list[DataFile]]]:
+    """The path up to any pattern, and the files by the folders that the pattern matched.
+
+    Without a pattern or `domains`, each subfolder is a domain. A saved DatasetDict's split is not.
+    """
     options, domains = folder.options, defaultdict(list)
-    root = locate(options.data, options)[1] + "/"
+    store, path, _ = locate(options.data, options)
+    given = path.split("/")
+    levels = zip(given, *(file.path.split("/") for file in folder.files), strict=False)
+    root = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    depth = len(given) - len(root) or int(options.domains is None)
     for file in folder.files:
-        below = file.path.removeprefix(root) if options.domains is None and file.path.startswith(root) else ""
-        subfolder, slash, _ = below.removeprefix(f"{options.dataset_split}/").partition("/")
-        domains[subfolder if slash else ""].append(file)
-    return domains
+        below = [name for name in file.path.split("/")[len(root) : -1] if name != options.dataset_split]
+        domains["/".join(below[:depth])].append(file)
+    return store.url("/".join(root)), domains
 
 
 def _rows(folder: _Folder, file: DataFile) -> int:

@@ -10,7 +10,7 @@ from windows import passages, teacher, whole_rows, window, write_domains, write_
 
 from tokenloom import graphs
 from tokenloom.graphs.presets.cepe import DOMAINS
-from tokenloom.schemas import DataError, FileError, OptionError, RecordError
+from tokenloom.schemas import DataError, FileError, OptionError, RecordError, StateError
 
 BOOK, ARXIV = list(range(100, 109)), list(range(200, 205))
 
@@ -240,6 +240,8 @@ def test_text_too_short_for_any_window_is_an_error_and_no_spin(tmp_path):
         ({"retrieval": "passages"}, 'only with contexts="retrieved"'),
         ({"placement": "replug", "num_context": 0}, "at least 1"),
         ({"contexts": "dummy", "tokenizer": None}, "needs a tokenizer"),
+        ({"loss_on_context": True, "placement": "replug"}, 'needs placement="decoder"'),
+        ({"min_length": 5}, "is for raw documents"),
         ({"domains": "book;arxiv"}, "2 lists"),
         ({"domains": []}, "empty entry"),
         ({"domains": ["book", "wiki"]}, "wiki"),
@@ -276,3 +278,29 @@ def test_presets(tmp_path):
     assert (replug["input_ids"].shape, replug.info.num_targets) == ((7, 8, 2304), 7 * 8 * 256)
     with pytest.raises(OptionError, match="needs distill"):
         batch("cepe_distill")
+
+
+@pytest.mark.parametrize("in_a_mix", [False, True])
+def test_a_state_is_refused_on_another_domain_of_the_same_size(tmp_path, in_a_mix):
+    root = write_domains(tmp_path, sizes={"book": 8, "arxiv": 8})
+
+    def make(domains):
+        return context({"one": root} if in_a_mix else root, domains=domains, shuffle=False)
+
+    saved, respelt = make("book"), make(["book"])
+    take(saved, 1)
+    respelt.load_state_dict(saved.state_dict())
+    assert names(respelt) == [104, 105, 106, 107]
+    with pytest.raises(StateError, match=r"domains was .*book.* and is .*arxiv"):
+        make("arxiv").load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "unread"), [({}, 0), ({"prev_len": 15}, 3), ({"contexts": "dummy"}, 12), ({"num_context": 0}, 0)]
+)
+def test_every_token_of_a_long_document_is_in_a_batch_or_counted(tmp_path, options, unread):
+    loader = context(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": list(range(10, 60))}]), **options)
+    seen = {token for batch in loader for key in batch if "ids" in key for token in batch[key].flatten().tolist()}
+    counts = loader.stats()["counts"]
+    assert counts.get("cut/head_tokens", 0) == unread
+    assert len(seen - {2}) + sum(counts.values()) == 50

@@ -9,6 +9,7 @@ from windows import passages, teacher, window, write_domains, write_rows
 from writers import write_mds, write_parquet, write_saved_dataset
 
 from tokenloom import graphs
+from tokenloom.nodes.sources.index import Index
 from tokenloom.schemas import DataError, OptionError, RecordError, StateError
 
 
@@ -119,6 +120,19 @@ def test_lengths_are_checked_for_each_domain(tmp_path, domains):
 
 
 @pytest.mark.parametrize(
+    ("form", "pattern"), [("mds", "*"), ("mds", "{arxiv,book}"), ("parquet", "*/*.parquet"), ("parquet", "**/part-*")]
+)
+def test_a_pattern_keeps_the_domains_apart(tmp_path, form, pattern):
+    paths = {name: root / pattern for name, root in datasets(tmp_path / "run", [form] * 3).items()}
+    if form == "mds":
+        paths["retrieval"] = paths["retrieval"].parent
+    assert aligned_names(lambda **place: context(**paths, **place)) == [*range(100, 109), *range(200, 205)]
+    same_total = write_domains(tmp_path / "side", teacher, form, sizes={"book": 8, "arxiv": 6})
+    with pytest.raises(DataError, match=r"distill has 6 rows in .*side/arxiv, but the data has 5 in .*data/arxiv"):
+        context(paths["data"], distill=same_total / pattern)
+
+
+@pytest.mark.parametrize(
     ("option", "record", "message"),
     [
         ("distill", teacher(1, positions=9), "covers 9 positions, but seq_len is 8"),
@@ -182,3 +196,11 @@ def test_a_source_with_side_data_can_join_a_resumed_mix(tmp_path):
     after.load_state_dict(before.state_dict())
     take(after, 2)
     assert after.stats()["sources"]["two"]["rows"] == 3
+
+
+@pytest.mark.parametrize("form", ["mds", "parquet", "arrow"])
+def test_a_rank_fetches_only_its_own_rows(tmp_path, monkeypatch, form):
+    fetched, fetch = [], Index.fetch
+    monkeypatch.setattr(Index, "fetch", lambda index, places: fetched.extend(places) or fetch(index, places))
+    batches = take(context(**datasets(tmp_path, [form] * 3), rank=1, world_size=2, batch_size=1))
+    assert (len(batches), len(fetched)) == (7, 7 * 3)

@@ -75,7 +75,8 @@ def text_windows(records: BaseNode[Records], source: Source[ContextOptions], enc
     if options.windows == "concat":
         windows = ConcatPack(documents, prev_len + options.seq_len, overlap=prev_len, keep_tail=False)
     else:
-        windows = AsRows(DocumentWindows(documents, prev_len, options.seq_len))
+        unread = prev_len - options.context_tokens if options.filled_with == "previous" else prev_len
+        windows = AsRows(DocumentWindows(documents, prev_len, options.seq_len, unread))
     return SplitWindows(shuffled(windows, source), prev_len)
 
 

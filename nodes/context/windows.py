@@ -10,13 +10,16 @@ from tokenloom.schemas.items import Documents, Row, RowBlock
 
 
 class DocumentWindows(Map[Documents, RowBlock]):
-    """The windows that lie inside one document, `seq_len` apart, as "input_ids"."""
+    """The windows that lie inside one document, `seq_len` apart, as "input_ids".
+
+    `unread` says how many of the previous tokens no context takes. At a document's start, those are in no batch.
+    """
 
     takes, gives = Documents, RowBlock
 
-    def __init__(self, source: BaseNode[Documents], prev_len: int, seq_len: int) -> None:
+    def __init__(self, source: BaseNode[Documents], prev_len: int, seq_len: int, unread: int = 0) -> None:
         super().__init__(source)
-        self._prev_len, self._seq_len = prev_len, seq_len
+        self._prev_len, self._seq_len, self._unread = prev_len, seq_len, unread
 
     def apply(self, item: Documents) -> RowBlock:
         stride, width = self._seq_len, self._prev_len + self._seq_len
@@ -31,6 +34,7 @@ class DocumentWindows(Map[Documents, RowBlock]):
             rows += [Row({"input_ids": ids[at : at + width]}, [place], stride, item.epoch, at) for at in starts]
             tails += len(ids) - starts[-1] - width
         count("dropped/shorter_than_window", too_short)
+        count("cut/head_tokens", self._unread * (len(item.origins) - too_short))
         count("cut/tail_tokens", tails)
         return RowBlock(rows, item.epoch)
 

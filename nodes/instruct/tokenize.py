@@ -3,6 +3,7 @@
 import numpy as np
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.instruct.join import encode_joined
 from tokenloom.nodes.records.conform import RecordSchema
@@ -26,6 +27,7 @@ class TokenizeInstructions(Map[Records, Documents]):
 
     def apply(self, item: Records) -> Documents:
         records = self._schema.conform(item)
+        count("cut/input_fields", sum(bool(record.get("input")) for record in records.values))
         joined = encode_joined(self._encoder, [(record["instruction"], record["output"]) for record in records.values])
         start, end = self._start, self._end
         return documents_of(

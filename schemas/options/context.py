@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.common import FREE, PER_SOURCE, Options, Paths, Probability
+from tokenloom.schemas.options.common import PER_SOURCE, Options, Paths, Probability
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class DomainOptions(Options):
 
     seq_len: PositiveInt
     """Tokens in a row, contexts aside."""
-    domains: Annotated[str | list[str] | list[list[str]] | None, FREE, PER_SOURCE] = None
+    domains: Annotated[str | list[str] | list[list[str]] | None, PER_SOURCE] = None
     """The subfolders to read, in order: one list for all roots, one for each, or "a,b;c". By default all."""
     text_field: Annotated[str, PER_SOURCE] = "text"
     """The field that holds a raw document's text. Dots reach nested fields."""
@@ -74,6 +74,8 @@ class ContextOptions(DomainOptions):
             raise OptionError(f"prev_len={self.prev_len} is too little previous text for {needed} tokens.")
         if self.placement == "replug" and not self.num_context:
             raise OptionError('placement="replug" needs num_context of at least 1.')
+        if self.loss_on_context and self.placement != "decoder":
+            raise OptionError('loss_on_context needs placement="decoder".')
         if self.retrieval is not None and self.contexts != "retrieved":
             raise OptionError('retrieval is read only with contexts="retrieved". Pass that too.')
         # The sources of a mix may each name their own, and are checked one by one.

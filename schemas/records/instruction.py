@@ -10,3 +10,5 @@ class InstructionRecord(TypedDict):
     instruction: StrictStr
     output: StrictStr
     id: NotRequired[Any]
+    input: NotRequired[Any]
+    """Alpaca's second part of a question. It is left out, and counted."""
