@@ -32,7 +32,7 @@ def ready_tokens(source: Source[DomainOptions]) -> int | None:
         return None
     if source.options.min_length:
         raise OptionError(
-            f"min_length is for raw documents, but source {source.name!r} has ready rows. Leave it out, or pass a filter."
+            f"min_length is for raw documents, but source {source.name!r} has ready rows. Use a filter instead."
         )
     return source.options.seq_len
 
