@@ -22,10 +22,12 @@ SPECIAL = {
     "qwen3": _CHATML,
     "qwen3_5_think": _CHATML,
     "gemma3": "<bos> <start_of_turn> <end_of_turn> <eos>",
+    "gemma4": "<bos> <|turn> <turn|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <eos>",
     "mistral": "<s> </s>",
     "mistral_medium_3_5": "<s> [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] </s>",
     "phi3": "<s> <|system|> <|user|> <|assistant|> <|end|> <|endoftext|>",
     "deepseekv3": _DEEPSEEK,
+    "inkling": "<s> <|message_user|> <|message_model|> <|content_text|> <|end_message|> <|content_model_end_sampling|>",
     "gptoss": "<|startoftext|> <|start|> <|message|> <|channel|> <|end|> <|call|> <|return|>",
 }
 PARAMETERS = {

@@ -4,7 +4,7 @@ import random
 from datetime import date
 
 import pytest
-from chats import SPECIAL, assistant, family, tool_chat, user, with_loss
+from chats import SPECIAL, TOOL, assistant, family, tool_chat, user, with_loss
 from helpers import WORDS, sentences, tokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -51,6 +51,7 @@ TURNS = {
     "mistral": [framed(" ", "</s>")],
     "phi3": [framed(closing="<|end|>")],
     "deepseekv3": [framed(closing="<｜end▁of▁sentence｜>")],
+    "inkling": [framed("<|content_text|>", "<|end_message|><|content_model_end_sampling|>")],
     "gptoss": [framed("<|channel|>final<|message|>", end) for end in ("<|end|>", "<|return|>")],
 }
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -96,6 +97,13 @@ def test_tool_calls_have_loss_and_their_results_have_none(name):
     record = tool_chat('{"city": "Oslo"}' if name == "deepseekv3" else {"city": "Oslo"})
     answer = TURNS.get(name, [framed(closing="</s>")])[-1]("Dry.")
     assert trained_on(encoder(family(name)), record) == [CALLS[name], answer]
+
+
+def test_a_call_keeps_its_stop_token_when_its_words_are_printed_after_the_result():
+    record = tool_chat({"city": "Oslo"})
+    record["messages"][1]["content"] = "Wait."
+    call = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'
+    assert trained_on(encoder(family("gemma4")), record) == [call, "Wait.<turn|>", "Dry.<turn|>"]
 
 
 @pytest.mark.parametrize(
@@ -177,6 +185,21 @@ def test_other_keys_of_a_message_reach_the_template():
     )
     messages = [user("one") | {"name": "Ann", "mood": "calm"}, assistant("a", name="Bot", mood="glad", sent=1999)]
     assert trained_on(encoder(with_template(template)), messages) == ["a</s>"]
+
+
+def test_a_key_that_the_template_never_names_is_still_rendered_and_escaped():
+    template = "{% for m in messages %}{{ m.values() | join(' ') }}</s>{% endfor %}"
+    chats = encoder(with_template(template), train_on="all", special_tokens="text")
+    ((ids, _),) = chats.tokenize([chats.render(chat_of([user("a") | {"sent": 7}, assistant("b", note="</s>")]))])
+    assert tokenizer().decode(ids) == "user a 7</s>assistant b </s></s>"
+    assert ids.tolist().count(tokenizer().convert_tokens_to_ids("</s>")) == 2
+
+
+@pytest.mark.parametrize(("name", "counts"), [("smollm2", {"cut/tools_not_in_template": 1}), ("qwen2_5", {})])
+def test_tools_that_the_template_leaves_out_are_counted(name, counts):
+    with Ledger() as ledger:
+        trained_on(encoder(family(name)), {"messages": [user("one"), assistant("a")], "tools": [TOOL]})
+    assert ledger.counts == counts
 
 
 def test_what_the_template_leaves_out_is_counted():

@@ -10,6 +10,7 @@ from chats import assistant, family, some_pairs, user, with_loss
 from helpers import ROOT, VECTORS, check_layouts, check_resume, check_vector, take, tokenizer, vector_cases, write_jsonl
 
 from tokenloom import graphs
+from tokenloom.nodes.chat.forms import pair_of
 from tokenloom.schemas import DataError, OptionError, RecordError
 
 
@@ -65,6 +66,45 @@ def test_a_side_continues_the_prompt_and_its_last_turn_has_loss(dpo):
         assert with_loss(tokenizer(), ids, batch["loss_mask"][line]) == [messages[-1]["content"] + "<|im_end|>"]
     assert batch["labels"].equal(batch["input_ids"].masked_fill(batch["loss_mask"] == 0, -100))
     assert "consistency" not in batch
+
+
+def test_each_side_holds_the_prompt_once():
+    system, question, rest = (
+        {"role": "system", "content": "s"},
+        user("q"),
+        [assistant("a"), user("more"), assistant("b")],
+    )
+
+    def chosen(prompt, side):
+        return pair_of({"prompt": prompt, "chosen": side, "rejected": "no"})[0].messages
+
+    for prompt in ("q", [question]):
+        assert chosen(prompt, rest) == [question, *rest]
+        assert chosen(prompt, [system, question, *rest]) == [system, question, *rest]
+    assert chosen("more", rest) == rest
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ({"chosen": [user("q"), assistant("a")], "rejected": "no"}, "rejected side holds answers and no prompt"),
+        (
+            {"prompt": [user("q"), assistant("a")], "chosen": "b", "rejected": [user("c")]},
+            "rejected side has no assistant",
+        ),
+    ],
+)
+def test_a_side_needs_a_prompt_and_an_answer(dpo, pair, message):
+    with pytest.raises(RecordError, match=f"line 1.*{message}"):
+        list(dpo([pair])())
+
+
+@pytest.mark.parametrize(("train_on", "counted"), [("last", 1), ("assistant", 0)])
+def test_a_difference_without_loss_is_counted(dpo, train_on, counted):
+    chosen, rejected = ([assistant(first), user("more"), assistant("same")] for first in ("good", "bad"))
+    pairs = [{"prompt": "q", "chosen": chosen, "rejected": rejected}, {"prompt": "q", "chosen": "a", "rejected": "b"}]
+    list(loader := dpo(pairs, train_on=train_on)())
+    assert loader.stats()["counts"].get("suspect/sides_differ_before_last_turn", 0) == counted
 
 
 def test_a_pair_goes_with_either_side(dpo):

@@ -349,8 +349,12 @@ def test_the_preset_gives_the_trainers_structure(tmp_path):
     ]
     data = write_jsonl(tmp_path / "a.jsonl", records)
     (batch,) = graphs.preset("sonicverse", data, tokenizer=tokenizer(), batch_size=2, shuffle=False)
-    assert batch.keys() == {"input_ids", "labels", "attention_mask", "audio_mert"}
+    assert batch.keys() == {"input_ids", "labels", "attention_mask", "audio_mert", "task_mask"}
     assert batch["input_ids"].eq(-9634).sum(1).tolist() == [60, 60] and batch["attention_mask"].dtype == torch.bool
     labels, by_row = batch["labels"]
     assert labels.shape == batch["input_ids"].shape
     assert plain(by_row) == [[[row] * size for size in (5, 4, 3, 2, 1)] for row in (1, 2)]
+    ranks = [
+        graphs.preset("sonicverse", data, tokenizer=tokenizer(), batch_size=1, rank=n, world_size=3) for n in range(3)
+    ]
+    assert [batch["task_mask"].tolist() for (batch,) in ranks] == [[True], [True], [False]]

@@ -12,8 +12,8 @@ _OPTIONS = {
 
 
 def _for_the_trainer(batch: Batch) -> Batch:
-    """`labels` holds the text's labels and then, for each row, the list of its tasks' tensors."""
-    values = {name: value for name, value in batch.items() if name not in ("task_labels", "task_mask")}
+    """`labels` holds the text's labels and then, for each row, the list of its tasks' tensors. `task_mask` stays."""
+    values = {name: value for name, value in batch.items() if name != "task_labels"}
     tasks = batch.get("task_labels", {}).values()
     by_row = [[labels[row] for labels in tasks] for row in range(len(batch["labels"]))]
     values |= {"labels": [batch["labels"], by_row], "attention_mask": batch["attention_mask"].bool()}

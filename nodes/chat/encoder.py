@@ -10,7 +10,7 @@ from tokenloom.nodes.chat.shape import Closers, Shape, cannot_tell
 from tokenloom.nodes.chat.skeleton import END_OF_THOUGHT, Skeleton
 from tokenloom.nodes.chat.span_tokenizer import Rendered, SpanTokenizer
 from tokenloom.nodes.chat.spelling import Spellings
-from tokenloom.nodes.chat.template import DATE, Template, is_plain
+from tokenloom.nodes.chat.template import DATE, Template, is_flat, is_plain
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.schemas.options.chat import ChatOptions
@@ -44,7 +44,8 @@ class ChatEncoder:
     def render(self, chat: Chat, since: int = 0) -> Rendered:
         """Assistant turns before message `since` are only context. Raises a RecordError rather than guess a span."""
         words = _words_of(chat)
-        if words is None or self._spellings.occur_in(words):
+        everything = _values_of(chat) if words is None else words
+        if everything is None or self._spellings.occur_in(everything):
             chat = self._with_spellings_handled(self._template.readable(chat))
         text = self._template.render(chat)
         if words is None:
@@ -55,6 +56,8 @@ class ChatEncoder:
         for message, kind in shape.lost:
             if message >= since:
                 count(f"cut/{kind}_not_in_template")
+        if shape.omits_tools:
+            count("cut/tools_not_in_template")
         if self._train_on == "all":
             return Rendered(text, [(0, len(text))])
         if self._train_on == "after_prompt":
@@ -109,3 +112,10 @@ class ChatEncoder:
 def _words_of(chat: Chat) -> str | None:
     """All that a plain chat says."""
     return "\0".join([message["content"] for message in chat.messages]) if is_plain(chat) else None
+
+
+def _values_of(chat: Chat) -> str | None:
+    """All the keys and values of a flat chat."""
+    if not is_flat(chat):
+        return None
+    return "\0".join([f"{key}\0{value}" for message in chat.messages for key, value in message.items()])

@@ -10,6 +10,7 @@ from tokenloom.nodes.chat.encoder import ChatEncoder
 from tokenloom.nodes.chat.forms import chat_of, consistency_of, id_of, pair_of
 from tokenloom.nodes.chat.limits import within_limits
 from tokenloom.nodes.chat.span_tokenizer import Rendered
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map, Out
 from tokenloom.nodes.records.each import DROP, each_record
 from tokenloom.nodes.tokens.documents import documents_of
@@ -84,6 +85,12 @@ def _exchanges(chat: Chat) -> list[tuple[int, int]]:
     return list(pairwise([*starts, len(roles)]))
 
 
+def _prompt_of(chat: Chat) -> list[tuple[Any, ...]]:
+    """What is said before the assistant's last message."""
+    said = [(message["role"], message.get("content"), message.get("tool_calls")) for message in chat.messages]
+    return said[: max(number for number, (role, *_) in enumerate(said) if role == "assistant")]
+
+
 class EncodePairs(_Encode[RowBlock]):
     """Each pair becomes a row with "chosen", "chosen_loss", "rejected" and "rejected_loss"."""
 
@@ -91,7 +98,10 @@ class EncodePairs(_Encode[RowBlock]):
     _options: DpoOptions
 
     def render(self, record: Any) -> list[list[Rendered]]:
-        return [[self._chats.render(side) for side in pair_of(record)]]
+        chosen, rejected = pair_of(record)
+        if self._options.train_on in ("last", "after_prompt") and _prompt_of(chosen) != _prompt_of(rejected):
+            count("suspect/sides_differ_before_last_turn")
+        return [[self._chats.render(chosen), self._chats.render(rejected)]]
 
     def fields_of(self, record: Any) -> Fields:
         fields = super().fields_of(record)

@@ -20,7 +20,8 @@ Messages = list[dict[str, Any]]
 _MESSAGES, _SHAREGPT = RecordSchema(MessagesRecord), RecordSchema(ShareGptRecord)
 _COMPLETION, _ALPACA, _PAIR = RecordSchema(CompletionRecord), RecordSchema(AlpacaRecord), RecordSchema(PairRecord)
 _CONSISTENCY = RecordSchema(ConsistencyRecord)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 _MEND = 'Mend the record, or pass on_error="skip".'
 
 
@@ -40,7 +41,7 @@ def chat_of(record: Any) -> Chat:
     if not isinstance(record, dict):
         record = _MESSAGES.one({"messages": record} if isinstance(record, list) else record)
     if record.get("rejected") is not None and (record.get("chosen"), record.get("selected")) != (None, None):
-        return pair_of(record)[0]
+        return _side(record, _pair_form(record), "chosen")
     if record.get("messages") is not None:
         form = _MESSAGES.one(record)
         return _chat(form["messages"], form)
@@ -65,22 +66,44 @@ def chat_of(record: Any) -> Chat:
 
 def pair_of(record: Any) -> tuple[Chat, Chat]:
     """The chosen chat and the rejected one."""
+    form = _pair_form(record)
+    return _side(record, form, "chosen"), _side(record, form, "rejected")
+
+
+def _pair_form(record: Any) -> Any:
     if isinstance(record, dict) and record.get("chosen") is None and record.get("selected") is not None:
         record = {**record, "chosen": record["selected"]}
-    form = _PAIR.one(record)
-    sides = [form["chosen"], form["rejected"]]
-    for number, side in enumerate(sides):
-        # A prompt given as a string beside whole chats only repeats one of their messages.
-        if not (isinstance(record.get("prompt"), str) and any(message["role"] == "user" for message in side[:2])):
-            sides[number] = _continued(form.get("prompt") or [], side)
-    if all(message["role"] == "assistant" for message in sides[0]):
+    return _PAIR.one(record)
+
+
+def _side(record: dict[str, Any], form: dict[str, Any], name: str) -> Chat:
+    prompt, side = form.get("prompt") or [], form[name]
+    if isinstance(record.get("prompt"), str) and _repeats(side, record["prompt"]):
+        prompt = []
+    messages = _continued(prompt, side)
+    if all(message["role"] == "assistant" for message in messages):
         remedy = 'Give the pair a "prompt", with a transform if it has another name.'
-        raise RecordError("the pair holds answers and no prompt", remedy, kind="missing_field", field="prompt")
-    return _chat(sides[0], form), _chat(sides[1], form)
+        raise RecordError(f"the {name} side holds answers and no prompt", remedy, kind="missing_field", field="prompt")
+    if all(message["role"] != "assistant" for message in messages[len(prompt) :]):
+        raise RecordError(
+            f"the {name} side has no assistant's message of its own", _MEND, kind="missing_field", field=name
+        )
+    return _chat(messages, form)
+
+
+def _repeats(side: Messages, prompt: str) -> bool:
+    """Whether the side is a whole chat. A prompt given as a string beside one only repeats one of its messages."""
+    asked = [message.get("content") for message in side if message["role"] == "user"]
+    return bool(asked) and (side[0]["role"] != "assistant" or prompt in asked)
 
 
 def _continued(prompt: Messages, side: Messages) -> Messages:
-    starts = [[(message["role"], message.get("content")) for message in each[: len(prompt)]] for each in (prompt, side)]
+    # A side may repeat the prompt after a system message that the prompt lacks.
+    first = int(bool(prompt) and side[0]["role"] == "system" != prompt[0]["role"])
+    starts = [
+        [(message["role"], message.get("content")) for message in each[: len(prompt)]]
+        for each in (prompt, side[first:])
+    ]
     return side if starts[0] == starts[1] else prompt + side
 
 

@@ -43,15 +43,26 @@ class Closers:
     def __init__(self, template: Template, added: list[str], eos: str | None) -> None:
         spellings = sorted((token for token in added if token.strip()), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        of_user = self.pattern.search(_after(SPARE_MARK, template.attempt(Chat([_USER]))) or "")
-        self.final = {eos, of_user and of_user[0]}
+        self._after_user = self.pattern.findall(_after(SPARE_MARK, template.attempt(Chat([_USER]))) or "")
+        self.final = {eos, *self._after_user[:1]}
+
+    def end_of_turn(self, own: str, token: re.Match[str]) -> int:
+        """Inkling closes every message with one token, and the assistant's whole turn with a second right after it."""
+        second = self.pattern.match(own, token.end())
+        return (
+            second.end()
+            if second and token[0] in self._after_user and second[0] not in self._after_user
+            else token.end()
+        )
 
 
 class Shape:
     def __init__(self, template: Template, closers: Closers, chat: Chat, slots: list[Slot]) -> None:
         """`chat` is a skeleton's, and `slots` says what its marks stand for."""
         self._template, self._closers, self._chat = template, closers, chat
-        pieces = MARK.split(template.attempt(chat))
+        text = template.attempt(chat)
+        self.omits_tools = bool(chat.tools and text) and text == template.attempt(Chat(chat.messages))
+        pieces = MARK.split(text)
         self.frames: list[str] = pieces[::2]
         """The template's own text: before each mark, and after the last."""
         self.marks = [f"Qz7xM{number}" for number in pieces[1::2]]
@@ -100,13 +111,17 @@ class Shape:
         """The frame after a turn, up to its end-of-turn token. What would be there if the chat ended is the turn's."""
         frame, in_call = self.frames[last + 1], self.slots[last].kind == "tool_calls"
         latest = max(slot.message for slot in self.slots[: last + 1])
-        alone = self._frame_after(self.marks[last], self._chat.messages[: latest + 1])
+        so_far = self._chat.messages[: latest + 1]
+        if in_call and Slot(latest, "content") in self.slots[last + 1 :]:
+            # Gemma 4 prints a message's words after the results of its calls, so the model stops before them.
+            so_far[-1] = so_far[-1] | {"content": ""}
+        alone = self._frame_after(self.marks[last], so_far)
         own, end = _shared(frame, alone or ""), 0
         for token in self._closers.pattern.finditer(frame):
             if token.start() > len(own) or (0 < end < token.start() and not in_call):
                 break
             if token[0] in self._closers.final:
-                return frame[: token.end()]
+                return frame[: self._closers.end_of_turn(own, token)]
             if token.end() <= len(own):
                 end = token.end()
         if alone is None:

@@ -16,6 +16,7 @@ from tokenloom.schemas.records.chat import Chat
 
 DATE = "chat_date"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_SCALARS = {str, int, float, bool}
 _OWN_ARGUMENTS = {"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt"}
 
 
@@ -40,8 +41,8 @@ class Template:
         source, compiled = _on_date(self._sources[chat.tools is not None], self.kept.get(DATE))
         messages, tools = chat.messages, chat.tools or self._tools
         try:
-            # apply_chat_template first copies and converts a chat, which changes nothing in a plain one.
-            if tools is None and is_plain(chat):
+            # apply_chat_template first copies and converts a chat, which changes nothing in a flat one.
+            if tools is None and (is_plain(chat) or is_flat(chat)):
                 text: str = compiled.render(
                     self._variables, messages=messages, tools=None, add_generation_prompt=prompt
                 )
@@ -69,8 +70,8 @@ class Template:
 
     def outline(self, chat: Chat) -> Chat:
         """The chat without the keys that the template never names, such as timestamps, which would make it unique."""
-        unread = {key for message in chat.messages for key in message} - self._words
-        return chat._replace(messages=[{key: each[key] for key in each if key not in unread} for each in chat.messages])
+        read = self._words
+        return Chat([{key: each[key] for key in each if key in read} for each in chat.messages], chat.tools)
 
     @cached_property
     def _words(self) -> set[str]:
@@ -86,6 +87,13 @@ class Template:
 def is_plain(chat: Chat) -> bool:
     """Whether it is only roles and strings."""
     return not chat.tools and all(len(each) == 2 and type(each.get("content")) is str for each in chat.messages)
+
+
+def is_flat(chat: Chat) -> bool:
+    """Whether it is plain but for keys that hold one value each, such as a name or a timestamp."""
+    return not chat.tools and all(
+        _SCALARS.issuperset(map(type, each.values())) and each.keys().isdisjoint(REASONING) for each in chat.messages
+    )
 
 
 def _has_parts(message: dict[str, Any]) -> bool:

@@ -49,6 +49,7 @@ class MultimodalRows(Map[Records, RowBlock]):
         return RowBlock(rows, item.epoch)
 
     def _cut(self, record: Any) -> _CutChat:
+        record = {"messages": record} if isinstance(record, list) else record
         tasks = self._tasks.one(record)
         pieces, between = self._placeholders.cut(self._chats.render(chat_of(record)))
         wanted = Counter(modality.name for modality in between)
