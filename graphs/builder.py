@@ -69,6 +69,7 @@ def build(
         raise OptionError(f"batch_size={settings.batch_size} must be a multiple of {together}, the rows kept together.")
     encoder = None if settings.tokenizer is None else Encoder.of(settings)
     layout = Layout(settings.batch_size, *place_of(settings), settings.lane_count, together)
+    _check_epoch_size(settings, layout)
     sources = {
         name: Source(name, own, weight, _reading_of(own, reading))
         for name, (own, weight) in source_options(settings).items()
@@ -95,6 +96,14 @@ def build(
     for name, values in (source_fingerprint or {}).items():
         known.sources[name].options.update(values)
     return Loader(root, batcher, chains, encoder, known, {} if kept is None else kept)
+
+
+def _check_epoch_size(options: Options, layout: Layout) -> None:
+    size = options.epoch_size
+    if size and size % layout.together:
+        raise OptionError(f"epoch_size={size} must be a multiple of {layout.together}, the rows kept together.")
+    if size and size < layout.global_batch and options.drop_last:
+        raise OptionError(f"epoch_size={size} is below one step of {layout.global_batch} rows, which drop_last drops.")
 
 
 def _reading_of(options: Options, reading: Callable[[Any], Reading] | None) -> Reading:

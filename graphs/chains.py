@@ -113,9 +113,11 @@ class Chains:
         return self.in_workers(self._rows(source, raw), len(self.layout.own_lanes) * len(self.sources))
 
     def _one_epoch(self, source: Source[Options], lane: Lane, window: int, epoch: int) -> BaseNode[Any]:
+        # The lanes take the shares in turn, since one may be empty in every epoch: a lane that kept it would spin.
+        share = lane._replace(number=(lane.number + epoch) % lane.of)
         if source.indexed or self.fetches_late(source):
-            return Indices(source, epoch, lane)
-        records = Interleave(source, epoch, lane)
+            return Indices(source, epoch, share)
+        records = Interleave(source, epoch, share)
         key = key_of(self.options.seed, "records", source.name, lane.number)
         return Shuffle(records, window, key) if self.options.shuffle else records
 

@@ -80,6 +80,12 @@ def differences(saved: Fingerprint, now: Fingerprint, allowed: Collection[str]) 
             yield f"the files of source {name!r} changed ({_changed_files(before, after)})"
         yield from (f"in source {name!r}, {change}" for change in _changed_options(before.options, after.options))
     yield from mix_differences(saved, now, allowed)
+    if not now.options["repeat"] and _weighted(saved) != _weighted(now):
+        yield "only one of the two mixes has weights, and without repeat=True their epochs are not alike"
+
+
+def _weighted(fingerprint: Fingerprint) -> bool:
+    return any(source.active and source.weight is not None for source in fingerprint.sources.values())
 
 
 def mix_differences(saved: Fingerprint, now: Fingerprint, allowed: Collection[str]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """The loader: epochs, state and threads around a graph's last node."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, Self
 
 from torchdata.nodes import BaseNode
@@ -10,6 +12,7 @@ from torchdata.nodes import BaseNode
 from tokenloom.graphs.chains import Chains, no_rows
 from tokenloom.graphs.fingerprint import differences, mix_differences
 from tokenloom.graphs.length import count_steps, known_steps
+from tokenloom.graphs.ranks import check_place
 from tokenloom.graphs.state import read_header, read_position, write_state
 from tokenloom.graphs.stats import stats_of
 from tokenloom.graphs.tree import tree_of
@@ -20,11 +23,11 @@ from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.stream.batcher import Batcher
 from tokenloom.nodes.stream.lane import total_counts
-from tokenloom.nodes.stream.position import Position, as_position, start_of_epoch
+from tokenloom.nodes.stream.position import Position, as_position, first_position, start_of_epoch
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.checks import check_item
-from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.items import Step
 from tokenloom.schemas.state import Fingerprint
 
@@ -54,8 +57,9 @@ class Loader:
         self._tree = tree_of(root)
         self._ledger = Ledger(chains.policy)
         self._waits = self._waited = self._longest_wait = 0.0
-        self._running = False
-        self._move_to(batcher.start, loaded=False)
+        self._running_in: int | None = None
+        """The process that holds its threads and open files."""
+        self.rewind()
         weakref.finalize(self, _stop_threads, root, chains.pool, False)
 
     def __iter__(self) -> Iterator[Any]:
@@ -69,8 +73,14 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` that epoch. A loaded position wins for epochs up to its own."""
+        if not isinstance(epoch, Integral) or epoch < 0:
+            raise OptionError(f"epoch={epoch!r} should be a whole number, 0 or more.")
         if self.finite and not (self._loaded and epoch <= self._position["epoch"]):
-            self._move_to(start_of_epoch(self._position, epoch, self._chains.epochs.rewind), loaded=False)
+            self._move_to(start_of_epoch(self._position, int(epoch), self._chains.epochs.rewind), loaded=False)
+
+    def rewind(self) -> None:
+        """Go back to the first batch of the first epoch."""
+        self._move_to(first_position(self.layout.own_lanes), loaded=False)
 
     def state_dict(self) -> dict[str, str]:
         """The position after the last batch handed out, for this rank's lanes."""
@@ -148,7 +158,7 @@ class Loader:
         return self._tree
 
     def _stop(self, patient: bool) -> None:
-        self._running = False
+        self._running_in = None
         _stop_threads(self._root, self._chains.pool, patient)
 
     def _move_to(self, position: Position, loaded: bool) -> None:
@@ -189,9 +199,8 @@ class Loader:
     def _next_from(self, node: BaseNode[Any]) -> Any:
         with self._ledger:
             while True:
-                if not self._running:
-                    self._batcher.start, self._running = self._position, True
-                    node.reset()
+                if self._running_in != os.getpid():
+                    self._start(node)
                 try:
                     return next(node)
                 except StopIteration:
@@ -201,6 +210,16 @@ class Loader:
                     raise no_rows("The data", total_counts(after["lanes"].values()))
                 # With drop_last and a larger batch, a loaded epoch may have no whole step left.
                 self._position = after
+
+    def _start(self, node: BaseNode[Any]) -> None:
+        if self._running_in is not None:
+            raise OptionError(
+                "This process was forked while the loader was running, and has neither its threads nor files of its "
+                "own. Make the loader in this process, or close() it before the fork."
+            )
+        check_place(self.options, self.layout)
+        self._batcher.start, self._running_in = self._position, os.getpid()
+        node.reset()
 
     def _buffers_mixed_rows(self) -> bool:
         return any(isinstance(node, Window) for node in upstream(self._chains.lane(0, 0)))

@@ -35,6 +35,16 @@ def place_of(options: Options) -> tuple[int, int]:
     return rank, world_size
 
 
+def check_place(options: Options, layout: Layout) -> None:
+    """A loader made before the process group took itself for the only rank, so all would read the same rows."""
+    if dist.is_available() and dist.is_initialized() and place_of(options) != (layout.rank, layout.world_size):
+        raise OptionError(
+            f"The loader was made as rank {layout.rank} of {layout.world_size}, but this process is now rank "
+            f"{dist.get_rank()} of {dist.get_world_size()}. Make it once the process group has started, or pass rank "
+            "and world_size."
+        )
+
+
 def usable_cores() -> int:
     """This rank's share of the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """Recipes: a graph or preset and its options, as YAML."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,22 @@ _FOLDER_OR_HUB_NAME = ("tokenizer", "processor")
 _SOURCE = object()
 
 
+class _RecipeLoader(yaml.SafeLoader):
+    """Refuses a key that is written twice, of which YAML would keep the last: a source would vanish from its mix."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}.")
+        return node
+
+
+# YAML 1.1 takes 1e6 for text.
+_RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), "0123456789")
+
+
 def load(recipe: str | os.PathLike[str], **overrides: Any) -> Loader:
     """The loader that a YAML file describes. Its paths are relative to the file; those in `overrides` are not."""
     return loader_of(read_recipe(recipe) | overrides)
@@ -25,7 +42,7 @@ def load(recipe: str | os.PathLike[str], **overrides: Any) -> Loader:
 
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        recipe = yaml.safe_load(Path(path).read_bytes())
+        recipe = yaml.load(Path(path).read_bytes(), _RecipeLoader)
     except (OSError, yaml.YAMLError) as error:
         raise OptionError(f"Cannot read the recipe {os.fspath(path)}: {error}") from None
     if not isinstance(recipe, dict):

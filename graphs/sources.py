@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 from tokenloom.schemas.errors import OptionError
@@ -38,8 +39,8 @@ def _one_source(name: str, entry: Any, options: OptionsT) -> tuple[OptionsT, flo
         if own.get("data") is None or isinstance(own["data"], Mapping):
             raise OptionError('It needs "data": a path, folder, pattern or URL, or a list of them.')
         weight = own.pop("weight", None)
-        if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+        if weight is not None and not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
             raise OptionError(f"weight={weight!r} should be a number, 0 or more.")
-        return parse_options(type(options), values_of(options) | own), weight
+        return parse_options(type(options), values_of(options) | own), None if weight is None else float(weight)
     except OptionError as error:
         raise OptionError(f"Source {name!r}: {error}") from None

@@ -7,6 +7,7 @@ import threading
 import time
 from itertools import islice
 
+import numpy as np
 import pytest
 from helpers import check_resume, plain, take, tokenizer, unique_documents, write_jsonl
 
@@ -228,3 +229,40 @@ def test_a_recipe_has_paths_relative_to_itself(tmp_path):
         recipe.write_text(text)
         with pytest.raises(OptionError, match=message):
             graphs.load(recipe)
+
+
+def test_a_recipe_reads_exponents_and_refuses_a_repeated_key(make, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    text = "graph: pretrain\nseq_len: 4\nbatch_size: 4\nepoch_size: 1e2\ndata:\n  a: {data: a.jsonl, weight: 1e-1}\n"
+    recipe.write_text(text)
+    assert len(graphs.load(recipe)) == 25
+    recipe.write_text(text + "  a: {data: a.jsonl, weight: 1}\n")
+    with pytest.raises(OptionError, match="line 7 repeats the key 'a'"):
+        graphs.load(recipe)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_rewind(make, repeat):
+    loader = make(repeat=repeat)
+    first = take(loader, 3)
+    loader.rewind()
+    assert take(loader, 3) == first
+
+
+def test_wrong_epochs(make):
+    loader = make()
+    loader.set_epoch(np.int64(2))
+    assert next(iter(loader)).info.epoch == 2
+    with pytest.raises(OptionError, match="whole number"):
+        loader.set_epoch(-1)
+    with pytest.raises(OptionError, match="below one step of 4 rows"):
+        make(epoch_size=3, drop_last=True)
+
+
+def test_a_forked_process_refuses_a_running_loader_and_takes_a_closed_one(make, monkeypatch):
+    running, closed = make(repeat=True), make(repeat=True)
+    next(iter(running)), take(closed, 1)
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(OptionError, match="forked"):
+        take(running, 1)
+    assert take(closed, 1) == take(make(repeat=True), 2)[1:]

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 from helpers import check_resume, run_ranks, take, write_jsonl
 
@@ -101,3 +102,12 @@ def test_sources_without_weights_are_one_union(mixed):
 def test_wrong_mixes(mixed, weights, options, message):
     with pytest.raises(OptionError, match=message):
         mixed(weights, **options)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_finite_epochs_cannot_gain_or_lose_their_weights(mixed, order):
+    options = {"repeat": False, "epoch_size": 64, "allow_changes": ["weights"]}
+    first, second = [mixed({"a": weight, "b": weight}, **options) for weight in (None, np.float32(1))][::order]
+    take(first, 1)
+    with pytest.raises(StateError, match="only one of the two mixes has weights"):
+        second.load_state_dict(first.state_dict())

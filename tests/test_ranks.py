@@ -1,14 +1,20 @@
 """One stream on any number of ranks."""
 
+import os
 import random
 import warnings
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
+import torch.distributed as dist
 from helpers import check_layouts, run_ranks, take, unique_documents, write_jsonl
+from processes import launch
+from writers import write_mds
 
 from tokenloom import graphs
+from tokenloom.schemas import OptionError
 
 
 def numbered(folder, sizes, suffix=".jsonl", length=4):
@@ -108,3 +114,35 @@ def test_a_corpus_sorted_by_topic_is_mixed_from_the_first_batches(tmp_path, size
     topics = Counter((number - 1) // 1000 for number in numbers(take(loader, 3)))
     assert len(topics) >= 12
     assert max(topics.values()) < 0.25 * 192
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_an_index_with_fewer_rows_than_lanes_feeds_them_all(tmp_path, shuffle):
+    write_mds(tmp_path, [{"input_ids": np.full(4, n)} for n in range(3)])
+    make = partial(graphs.pretrain, tmp_path, seq_len=4, lanes=8, shuffle=shuffle)
+    seen = Counter(numbers(take(make(batch_size=8), 30)))
+    assert sorted(seen) == [0, 1, 2] and max(seen.values()) - min(seen.values()) <= 8
+    check_layouts(make)
+
+
+@pytest.mark.parametrize("options", [{"holdout": 300}, {"filter": lambda record: record["input_ids"][0] > 300}])
+def test_a_lane_whose_unshuffled_share_gives_nothing_takes_another(tmp_path, options):
+    data = numbered(tmp_path, [400])
+    loader = graphs.pretrain(data, seq_len=4, batch_size=50, shuffle=False, lanes=4, shuffle_window=4000, **options)
+    assert set(numbers(take(loader, 8))) == set(range(301, 401))
+
+
+def test_a_loader_made_before_the_process_group_is_refused(tmp_path):
+    assert launch(2, _made_too_early, numbered(tmp_path, [20])) == [[0, 1]] * 2
+
+
+def _made_too_early(data):
+    place = {"rank": int(os.environ.pop("RANK")), "world_size": int(os.environ.pop("WORLD_SIZE"))}
+    early, alone = (graphs.pretrain(data, seq_len=4, batch_size=2, world_size=size) for size in (None, 1))
+    dist.init_process_group("gloo", **place)
+    with pytest.raises(OptionError, match=r"made as rank 0 of 1, but this process is now rank \d of 2"):
+        take(early, 1)
+    rows = next(iter(alone)).info.global_rows
+    dist.barrier()
+    dist.destroy_process_group()
+    return rows

@@ -62,11 +62,10 @@ def validation_passes(loader: Loader) -> Passes:
     """The same batches each time, so that scores compare, also across a resume."""
     if not loader.finite:
         raise OptionError("A validation loader must end. Pass repeat=False, or epoch_size.")
-    start = loader.state_dict()
 
     def one_pass() -> Iterator[Any]:
-        loader.load_state_dict(start)
+        loader.rewind()
         yield from loader
-        loader.load_state_dict(start)
+        loader.rewind()
 
     return Passes(one_pass)
