@@ -166,6 +166,8 @@ class Loader:
         self._position, self._loaded = position, loaded
         self._error: Exception | None = None
         self._ending_epoch = self._left_midway = False
+        self._reader: object = None
+        """Stands for the `iter()` that took the last batch."""
 
     def _advance(self, after: dict[str, Any]) -> None:
         self._position, self._loaded = as_position(after), False
@@ -174,11 +176,14 @@ class Loader:
         if self._ending_epoch:
             self.close()
 
-    def _next_batch(self, first_of_pass: bool) -> Any:
+    def _next_batch(self, reader: object, first_of_pass: bool) -> Any:
         if self._error is not None:
             raise self._error
-        if first_of_pass and self.finite and self._left_midway:
+        if self.finite and not first_of_pass and self._reader not in (None, reader):
+            raise OptionError("A newer iter() of this loader has left this one's epoch. Look with a second loader.")
+        if self.finite and first_of_pass and self._left_midway:
             self.set_epoch(self._position["epoch"] + 1)
+        self._reader = reader
         started = time.perf_counter()
         try:
             batch: Batch = self._next_from(self._root)
@@ -229,14 +234,14 @@ class _Pass(Iterator[Any]):
     """One `iter()`. Making it changes nothing, so a trainer may make one and drop it."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._first, self._done = loader, True, False
+        self._loader, self._token, self._first, self._done = loader, object(), True, False
 
     def __next__(self) -> Any:
         loader = self._loader
         if self._done:
             loader._ending_epoch = False
             raise StopIteration
-        batch = loader._next_batch(self._first)
+        batch = loader._next_batch(self._token, self._first)
         self._first, self._done = False, loader._ending_epoch
         return batch
 

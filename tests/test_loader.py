@@ -266,3 +266,11 @@ def test_a_forked_process_refuses_a_running_loader_and_takes_a_closed_one(make, 
     with pytest.raises(OptionError, match="forked"):
         take(running, 1)
     assert take(closed, 1) == take(make(repeat=True), 2)[1:]
+
+
+def test_an_epoch_that_another_iter_has_left_does_not_go_on_in_the_next(make):
+    loader = make()
+    outer = iter(loader)
+    next(outer), next(iter(loader))
+    with pytest.raises(OptionError, match="newer iter"):
+        next(outer)

@@ -91,7 +91,9 @@ def trainer_scores(make, folder):
     def metrics(prediction):
         return {"targets": int((prediction.label_ids != -100).sum())}
 
-    return trainer_of(make(), folder, {"held": make()}, metrics).evaluate()
+    held = make()
+    next(iter(held))  # A look at the data must not cost the evaluation a batch.
+    return trainer_of(make(), folder, {"held": held}, metrics).evaluate()
 
 
 def test_trainer_evaluates_each_target_once(make, tmp_path):

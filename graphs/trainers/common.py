@@ -64,8 +64,9 @@ def validation_passes(loader: Loader) -> Passes:
         raise OptionError("A validation loader must end. Pass repeat=False, or epoch_size.")
 
     def one_pass() -> Iterator[Any]:
+        before = loader.state_dict()  # It may be the training loader too.
         loader.rewind()
         yield from loader
-        loader.rewind()
+        loader.load_state_dict(before)
 
     return Passes(one_pass)
