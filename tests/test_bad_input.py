@@ -52,6 +52,7 @@ def test_a_bad_record_is_raised_or_skipped(tmp_path, name, data, message, kind):
         ("a.json", b'[\n{"text": "a"},\n{"text": "b', "line 3: broken JSON .Unterminated"),
         ("a.json", b'[\n{"text": "a"}\n', "line 3: broken JSON .the file ends too soon"),
         ("a.json", b"[{},\n{}] []", "line 2: .*more follows"),
+        ("a.json", b'{"text": "a",\n{"text": "b"}\n{"text": "c"}', "line 2: broken JSON"),
         ("a.json", b"[" * 5000, "line 1: .*max_json_depth"),
         ("a.json.gz", b"[%b]" % (b" " * 10_000), "max_json_bytes=9,999"),
         ("a.csv", b'text\na\n"b\nc\n', "line 3: the row's quotes"),

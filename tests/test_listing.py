@@ -59,6 +59,27 @@ def test_a_list_keeps_its_order(names):
     assert names("top.JSON", "a") == [DATA[5], *DATA[:2]]
 
 
+def test_a_folder_is_data_whatever_it_is_called(tmp_path, names):
+    expected = ["by/citation/a.jsonl", "by/license/a.jsonl"]
+    for name in [*expected, "by/__MACOSX/a.jsonl"]:
+        write_bytes(tmp_path / name, b"{}")
+    assert names("by") == names("by/*/*.jsonl") == expected
+
+
+@pytest.mark.parametrize(
+    ("extra", "paths", "warning"),
+    [
+        ("a/s2.jsonl.zst", ["a"], "s2.jsonl.zst. Narrow"),
+        ("a/s2.jsonl", ["a", "a/s2.jsonl"], "1 file(s) seem to be read twice"),
+        ("a/md5sums.txt", ["a"], "md5sums.txt"),
+    ],
+)
+def test_likely_slips_are_told(tmp_path, names, caplog, extra, paths, warning):
+    write_bytes(tmp_path / extra, b"{}")
+    assert len(names(*paths)) == 3
+    assert warning in caplog.text
+
+
 def test_links_are_followed_but_not_in_circles(tmp_path, names):
     (tmp_path / "view").mkdir()
     (tmp_path / "view/linked").symlink_to(tmp_path / "a")

@@ -81,7 +81,10 @@ def _records(text: JsonText, reading: Reading, cursor: list[int] | None) -> Iter
     after, number = cursor or (0, 0)
     limit = reading.options.max_record_bytes
     if text.is_object and not _is_keyed(text, reading):
-        members = iter([] if after else [(b"", text.whole(), 1)])
+        whole = text.whole()
+        if b"\n{" in whole:  # If broken, it may be many lines of records, and must not be skipped as one.
+            list(text.members(0))
+        members = iter([] if after else [(b"", whole, 1)])
     else:
         members = text.members(after)
     for key, value, after in members:

@@ -1,6 +1,7 @@
 """From paths, folders and patterns to the files that they hold."""
 
 import os
+from collections import defaultdict
 from typing import Any
 
 from tokenloom.nodes.core.ledger import log
@@ -25,7 +26,18 @@ def find_files(data: Any, options: ReadOptions) -> list[DataFile]:
             raise OptionError(
                 f'{file.url} has no .idx to tell the type of its ids. Pass token_dtype, such as "uint16".'
             )
+    _warn_of_copies(files)
     return files
+
+
+def _warn_of_copies(files: list[DataFile]) -> None:
+    """Patterns may overlap, and `zstd -d` leaves the archive beside what it wrote."""
+    alike = defaultdict(list)
+    for file in files:
+        alike[file.url.rpartition(".")[0] if file.compression else file.url].append(file.url)
+    if copies := [urls for urls in alike.values() if urls[1:]]:
+        example = printable(" and ".join(copies[0][:2]))
+        log.warning("%d file(s) seem to be read twice, such as %s. Narrow the paths.", len(copies), example)
 
 
 def _files_at(url: str, options: ReadOptions) -> list[DataFile]:
@@ -43,6 +55,11 @@ def _files_at(url: str, options: ReadOptions) -> list[DataFile]:
         raise OptionError(f"{store.url(path)} holds no data files (found: {others or 'nothing'}). {KNOWN}.")
     if found.others:
         log.warning("Not read as data in %s: %d file(s), such as %s", store.url(path), len(found.others), others)
+    # Any text is a valid record, so a list of checksums or URLs would pass for data without a fault.
+    if 0 < len(texts := [file.url for file in files if file.format == "text"]) < len(files):
+        log.warning(
+            "%d text file(s) beside other formats are read as data, such as %s", len(texts), printable(texts[0])
+        )
     return files
 
 

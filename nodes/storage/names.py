@@ -24,7 +24,7 @@ KNOWN = f"Known are .{', .'.join(FORMAT_OF)}, each of which may be followed by .
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|changelog|notice|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|_success"
-    r"|_(common_)?metadata|__macosx|__pycache__",
+    r"|_(common_)?metadata",
     re.IGNORECASE,
 )
 
@@ -40,8 +40,11 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
     return FORMAT_OF.get(suffixes[-1]) if suffixes else None, compression
 
 
-def is_never_data(name: str) -> bool:
-    return name.startswith(".") or _ABOUT_THE_DATA.fullmatch(name) is not None
+def is_never_data(name: str, is_folder: bool) -> bool:
+    """A folder called "license" or "citation" may well hold data."""
+    if name.startswith("."):
+        return True
+    return name.lower() in ("__macosx", "__pycache__") if is_folder else _ABOUT_THE_DATA.fullmatch(name) is not None
 
 
 def natural_order(path: str) -> list[list[int | str]]:

@@ -15,7 +15,7 @@ def files_below(store: Store, entry: Entry) -> Iterator[Entry]:
         yield entry
         return
     for child in store.children(entry.path):
-        if not is_never_data(store.name(child.path)):
+        if not is_never_data(store.name(child.path), child.is_folder):
             yield from files_below(store, child)
 
 
@@ -42,5 +42,5 @@ def _matches(store: Store, entry: Entry, parts: list[str]) -> Iterator[Entry]:
             yield from _matches(store, entry, rest)
             rest = parts
         for name, child in named.items():
-            if fnmatchcase(name, part) and (part.startswith(".") or not is_never_data(name)):
+            if fnmatchcase(name, part) and (part.startswith(".") or not is_never_data(name, child.is_folder)):
                 yield from _matches(store, child, rest)
