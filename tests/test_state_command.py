@@ -1,8 +1,11 @@
+import argparse
 import json
 import os
 import pickle
+from collections import OrderedDict, deque
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -64,9 +67,23 @@ def test_a_distributed_checkpoint_is_read_without_running_its_pickle(options, tm
     (tmp_path / "saved" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
     torch.save(MakesAFolder(), tmp_path / "saved.pt")
     for name in ("saved", "saved.pt"):
-        with pytest.raises(StateError, match="Cannot read"):
+        with pytest.raises(StateError, match=r"Cannot read|holds no loader"):
             read_state(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_ranks_states_are_found_among_a_trainers_objects(options, tmp_path):
+    ranks = [graphs.pretrain(**options, rank=rank, world_size=2) for rank in range(2)]
+    saved = [loader.state_dict() for loader in ranks]
+    model = torch.nn.Linear(2, 2)
+    others = [argparse.Namespace(items=1), np.random.get_state(), deque([1]), {torch.int8: {2}}, model, tmp_path]
+    torch.save(
+        {"others": others, "weights": model.state_dict(), "ranks": OrderedDict(enumerate(saved))}, tmp_path / "a"
+    )
+    assert read_state(tmp_path / "a") == graphs.merge_states(saved)
+    torch.save([saved[0], graphs.pretrain(**options, seed=1).state_dict()], tmp_path / "a")
+    with pytest.raises(StateError, match="several loaders' states, under /0, /1"):
+        read_state(tmp_path / "a")
 
 
 def test_check_finds_changed_content(options):

@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ def read_state(*paths: str | os.PathLike[str]) -> dict[str, str]:
     """
     from tokenloom.graphs import merge_states
 
-    states = [_read_one(Path(path)) for path in paths]
-    return states[0] if len(states) == 1 else merge_states(states)
+    states = [state for path in paths for state in _read_all(Path(path))]
+    return states[0] if all(state == states[0] for state in states) else merge_states(states)
 
 
-def _read_one(path: Path) -> dict[str, str]:
+def _read_all(path: Path) -> list[dict[str, str]]:
+    """One state, or those of several ranks."""
     if not path.exists():
         raise OptionError(f"There is no state at {path}.")
     try:
@@ -32,27 +33,26 @@ def _read_one(path: Path) -> dict[str, str]:
             saved = _read_distributed(path)
         else:
             saved = _load(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
-    except (OSError, ValueError, AttributeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        found = dict(_states_in(saved, ""))
+    except Exception as error:  # A damaged pickle may raise anything.
         raise StateError(
-            f"Cannot read {path} as JSON, a torch.save file of plain values or a torch.distributed.checkpoint folder: "
-            + str(error).partition("\n")[0]
+            f"Cannot read {path} as JSON, a torch.save file or a torch.distributed.checkpoint folder: {error}"
         ) from None
-    found = dict(_states_in(saved, ""))
     if not found:
         raise StateError(f"{path} holds no loader's state.")
-    first = next(iter(found.values()))
-    if any(state != first for state in found.values()):
+    if len({state[HEADER_KEY] for state in found.values()}) > 1:
         raise StateError(
             f"{path} holds several loaders' states, under {', '.join(found)}. Save the one you want alone."
         )
-    return first
+    return list(found.values())
 
 
 def _states_in(value: Any, where: str) -> Iterator[tuple[str, dict[str, str]]]:
-    if isinstance(value, Mapping) and isinstance(value.get(HEADER_KEY), str):
-        yield where, {key: entry for key, entry in value.items() if _is_state_key(key)}
-    elif isinstance(value, Mapping | list | tuple):
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+    if isinstance(value, dict) and isinstance(dict.get(value, HEADER_KEY), str):
+        yield where, {key: entry for key, entry in dict.items(value) if _is_state_key(key)}
+    elif isinstance(value, dict | list | tuple):
+        # An attribute of a saved object may hide a method.
+        for key, inner in dict.items(value) if isinstance(value, dict) else enumerate(value):
             yield from _states_in(inner, f"{where}/{key}")
 
 
@@ -61,10 +61,10 @@ def _is_state_key(key: object) -> bool:
 
 
 def _load(file: Path | io.BytesIO) -> Any:
-    import torch
-
-    # On the meta device the model's weights take no memory.
-    return torch.load(file, map_location="meta", weights_only=True)
+    """torch's safe reader refuses a whole checkpoint for one Namespace or numpy array beside the state."""
+    with zipfile.ZipFile(file) as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        return _InertUnpickler(io.BytesIO(archive.read(f"{folder}/data.pkl"))).load()
 
 
 def _read_distributed(folder: Path) -> dict[str, dict[str, Any]]:
@@ -81,17 +81,28 @@ def _read_distributed(folder: Path) -> dict[str, dict[str, Any]]:
     return saved
 
 
-class _Inert:
-    """Stands for every class and function that a pickle names: it keeps attributes and does nothing."""
+class _Inert(dict[Any, Any]):
+    """Stands for every class and function that a pickle names: it keeps attributes and items, and does nothing."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *arguments: object) -> None:
         pass
+
+    def __call__(self, *arguments: object) -> "_Inert":
+        return _Inert()
 
     def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             vars(self).update(state)
 
+    def extend(self, items: list[Any]) -> None:
+        self.update(enumerate(items, len(self)))
+
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         return _Inert
+
+    def persistent_load(self, tensor: object) -> None:
+        """The weights are never read."""
