@@ -8,6 +8,7 @@ from helpers import ROOT, VECTORS, sentences, take, tokenizer, write_jsonl
 
 from tokenloom import graphs
 from tokenloom.schemas import OptionError, RecordError
+from tokenloom.schemas.errors import DataError
 from tokenloom.tools.prepare import prepare
 
 TOKENIZER = str(VECTORS / "tokenizer")
@@ -88,9 +89,30 @@ def test_a_bad_record_stops_it_or_is_counted(raw, tmp_path):
     assert (counts["records"], counts["skipped/null_field"]) == (450, 1)
 
 
+def test_an_old_output_is_never_passed_off_as_new(raw, tmp_path):
+    def run(**options):
+        return prepare("pretrain", raw, out=tmp_path / "out", tokenizer=TOKENIZER, workers=0, **options)
+
+    def short(record):
+        return len(record["text"]) < 50
+
+    with pytest.raises(RecordError, match="no field"):
+        run(text_field="body")
+    with pytest.raises(DataError, match="dropped/filter: 450"):
+        run(filter=lambda record: False)
+    assert run() == run()
+    with pytest.raises(OptionError, match="what differs: functions"):
+        run(filter=short)
+    (raw / "s2.jsonl").write_bytes((raw / "s2.jsonl").read_bytes().replace(b"stone", b"stoke"))
+    with pytest.raises(OptionError, match="what differs: file_times"):
+        run()
+
+
 def test_it_leaves_other_folders_and_graphs_alone(raw):
     with pytest.raises(OptionError, match="holds something else"):
         prepare("pretrain", raw, out=raw, tokenizer=TOKENIZER)
+    with pytest.raises(OptionError, match="not a URL"):
+        prepare("pretrain", raw, out="memory://out", tokenizer=TOKENIZER)
     with pytest.raises(OptionError, match="prepare serves pretrain and context"):
         prepare("sft", raw, out=raw / "out", tokenizer=TOKENIZER)
 

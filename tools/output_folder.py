@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,13 @@ class OutputFolder:
     """The work stays in a hidden folder beside `path`, which the process that finishes last renames."""
 
     def __init__(self, path: str | os.PathLike[str], plan: dict[str, Any], parts: int) -> None:
+        if re.match(r"\w\w+:/", os.fspath(path)):
+            raise OptionError("--out must be a folder on a local or mounted disk, not a URL. Upload it afterwards.")
         self.path = Path(path).resolve()
         self._plan, self._parts = {"version": VERSION, "parts": parts, **plan}, parts
         self._work = self.path.with_name(f".{self.path.name}.partial")
         self._marks = self._work / ".parts"
+        self._in_use = self._marks / "in-use"
 
     def begin(self) -> list[int]:
         """The parts still to be written."""
@@ -33,7 +38,8 @@ class OutputFolder:
             if self.path.exists() and any(self.path.iterdir()):
                 self._must_match(self.path)
                 return []
-            if not (self._work / MANIFEST).exists():
+            # An attempt that wrote nothing, as with a wrong field name, does not hold the next to its options.
+            if not self._in_use.exists():
                 self._marks.mkdir(parents=True, exist_ok=True)
                 self._write_json(self._work / MANIFEST, {"plan": self._plan})
             self._must_match(self._work)
@@ -43,6 +49,9 @@ class OutputFolder:
         """`write` makes files in the folder that it is given, and returns its counts."""
         with tempfile.TemporaryDirectory(dir=self._marks) as scratch:
             counts = write(Path(scratch))
+            with self._lock():
+                self._must_match(self._work)
+                self._in_use.touch()
             for file in [path for path in Path(scratch).rglob("*") if path.is_file()]:
                 _publish(file, self._work / file.relative_to(scratch))
         self._write_json(self._marks / f"{number}.json", counts)
@@ -54,6 +63,11 @@ class OutputFolder:
                 if self._missing():
                     return None
                 counts = [json.loads((self._marks / f"{n}.json").read_bytes()) for n in range(self._parts)]
+                if not any(part.get("records") for part in counts):
+                    from tokenloom.graphs.chains import no_rows
+
+                    shutil.rmtree(self._work)
+                    raise no_rows("The data", sum(map(Counter, counts), Counter[str]()))
                 self._write_json(self._work / MANIFEST, {"plan": self._plan, "counts": counts})
                 self._work.replace(self.path)
             shutil.rmtree(self.path / self._marks.name, ignore_errors=True)
@@ -68,9 +82,12 @@ class OutputFolder:
 
     def _must_match(self, folder: Path) -> None:
         manifest = folder / MANIFEST
-        if not manifest.exists() or json.loads(manifest.read_bytes())["plan"] != self._plan:
+        if not manifest.exists():
+            raise OptionError(f"{folder} holds something else than prepared data. Choose another --out.")
+        plan = json.loads(manifest.read_bytes())["plan"]
+        if other := [name for name in self._plan if plan.get(name) != self._plan[name]]:
             raise OptionError(
-                f"{folder} holds something else than the output of this data, tokenizer and options. "
+                f"{folder} holds something else than this run's output (what differs: {', '.join(other)}). "
                 "Remove it, or choose another --out."
             )
 

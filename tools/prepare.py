@@ -50,7 +50,7 @@ class _Job:
         from tokenloom.graphs.presets import preset_named
         from tokenloom.graphs.recipe import loader_of
         from tokenloom.graphs.state import read_header
-        from tokenloom.tools.prepared_parts import WRITERS, parts_of
+        from tokenloom.tools.prepared_parts import WRITERS, parts_of, versions_of
 
         self._graph = preset_named(recipe["preset"]).graph if "preset" in recipe else recipe.get("graph", "")
         if self._graph not in WRITERS:
@@ -67,7 +67,8 @@ class _Job:
             if name != Path(name).name or name.startswith((".", "_")):
                 raise OptionError(f"The source {name!r} will name a folder of data. Give it a plain name.")
         fingerprint = read_header(loader.state_dict()).fingerprint.model_dump(mode="json")
-        self.folder = OutputFolder(out, {"part_bytes": part_bytes, **fingerprint}, len(self._parts))
+        plan = {"part_bytes": part_bytes, **fingerprint, **versions_of(loader)}
+        self.folder = OutputFolder(out, plan, len(self._parts))
 
     def write(self, number: int) -> None:
         from tokenloom.tools.prepared_parts import write_part

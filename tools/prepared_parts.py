@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from inspect import getsource
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.graphs.chains import records_of
+from tokenloom.graphs.fingerprint import digest
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.prebuilt.context import text_windows
 from tokenloom.graphs.prebuilt.pretrain import tokenized
@@ -38,6 +40,21 @@ def parts_of(loader: Loader, part_bytes: int) -> list[Source[Any]]:
             else [Split(file, 0, file.size)]
         )
     ]
+
+
+def versions_of(loader: Loader) -> dict[str, str]:
+    """What a state's fingerprint leaves to its checksums, which finished parts don't have."""
+    sources = loader.sources.values()
+    functions = [_code(one) for own in sources for one in (own.options.filter, own.options.transform) if one]
+    stamps = [file.stamp for own in sources for file in own.files]
+    return {"file_times": digest(repr(stamps)), "functions": digest(repr(functions))}
+
+
+def _code(function: Any) -> str:
+    try:
+        return getsource(function)
+    except (OSError, TypeError):
+        return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
 def write_part(graph: str, source: Source[Any], encoder: Encoder | None, stem: Path) -> dict[str, int]:
