@@ -3,6 +3,7 @@ import json
 import pytest
 from command_line import run, run_process, write_recipe
 from helpers import VECTORS, sentences, tokenizer, unique_documents, write_jsonl
+from writers import write_arrow, write_mds
 
 from tokenloom import graphs
 from tokenloom.tools.validate import validate
@@ -61,6 +62,21 @@ def test_a_damaged_file_does_not_hide_the_files_after_it(tmp_path):
     write_jsonl(tmp_path / "b.jsonl", [{"text": "stone"}, {"text": None}])
     faults = check("pretrain", tmp_path).faults
     assert sorted(fault.file for fault in faults) == [str(first), str(tmp_path / "b.jsonl")]
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "mds"])
+def test_every_damaged_shard_is_listed(tmp_path, suffix):
+    records = [{"text": text} for text in sentences(40)]
+    if suffix == "mds":
+        write_mds(tmp_path, records, shard_rows=10)
+    else:
+        for number in range(4):
+            write_arrow(tmp_path / f"{number}.arrow", records)
+    damaged = sorted(tmp_path.glob(f"*.{suffix}"))[1::2]
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:-20])
+    result = run("validate", "pretrain", tmp_path, "--tokenizer", TOKENIZER, "--seq-len=8", "--json")
+    assert (result.code, [fault["file"] for fault in result.json["faults"]]) == (1, list(map(str, damaged)))
 
 
 def test_a_wrong_field_name_is_one_message(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.schemas.errors import DataError
+from tokenloom.schemas.errors import DataError, FileError
 from tokenloom.schemas.options.common import MIB
 from tokenloom.tools.faults import Fault, Faults, TooManyFaults
 from tokenloom.tools.loaders import loader_to_view
@@ -26,16 +26,34 @@ class Report:
     losses: dict[str, int]
     """What was dropped, cut or repaired, by reason."""
     lengths: list[Bin]
-    batch_size: int
-    world_size: int
+    batch_size: int | None
+    """None, with no figures at all, if a damaged index kept the loader from being made."""
+    world_size: int | None
     steps_per_epoch: int | None
     """For an endless loader, the steps that hold as many rows as the data. None if some of it was not read."""
     warnings: list[Mistake]
 
 
-class Survey:
-    def __init__(self, recipe: Mapping[str, Any], sample: int | None, max_faults: int) -> None:
-        self._recipe, self._sample, self._faults = recipe, sample, Faults(max_faults)
+def survey(recipe: Mapping[str, Any], sample: int | None, max_faults: int, advance: Callable[[int], None]) -> Report:
+    faults = Faults(max_faults)
+    try:
+        ready = _Survey(recipe, sample, faults)
+    except FileError as error:
+        _add_damage(faults, error, recipe)
+        return Report(faults.listed(), {}, {}, [], None, None, None, [])
+    return ready.run(advance)
+
+
+def _add_damage(faults: Faults, first: FileError, recipe: Mapping[str, Any]) -> None:
+    from tokenloom.tools.shards import damaged_shards
+
+    for error in (first, *(other for other in damaged_shards(recipe) if other.file != first.file)):
+        faults.add(error)
+
+
+class _Survey:
+    def __init__(self, recipe: Mapping[str, Any], sample: int | None, faults: Faults) -> None:
+        self._recipe, self._sample, self._faults = recipe, sample, faults
         self._whole = loader_to_view(recipe, on_error=self._faults.add)
         self._watch = Watch(self._whole)
         self._lengths: Counter[int] = Counter()
@@ -77,6 +95,8 @@ class Survey:
                     totals.complete = True
             except TooManyFaults:
                 pass
+            except FileError as error:
+                _add_damage(self._faults, error, {**self._recipe, "data": self._data_of(name)})
             except DataError as error:
                 totals.complete = error.kind == "no_rows"
                 # Where faults are why no row is left, they say more.
@@ -85,14 +105,17 @@ class Survey:
             self._losses.update(losses_of(loader))
         return totals
 
-    def _one_pass(self, name: str) -> "Loader":
+    def _data_of(self, name: str) -> Any:
         data = self._recipe["data"]
         if isinstance(data, Mapping):
             entry = next(entry for key, entry in data.items() if str(key) == name)
             data = {name: {**entry, "weight": None} if isinstance(entry, Mapping) else entry}
+        return data
+
+    def _one_pass(self, name: str) -> "Loader":
         # A sample is shuffled, so that it draws on many files, but through a window that fills at once.
         order = {"shuffle": self._sample is not None, "shuffle_window": MIB}
-        own = {"data": data, "tokenizer": self._whole.encoder, "on_error": self._faults}
+        own = {"data": self._data_of(name), "tokenizer": self._whole.encoder, "on_error": self._faults}
         if getattr(self._whole.options, "doc_aware", False):
             # Its rows depend on the number of slots.
             own["batch_size"] = self._whole.layout.global_batch

@@ -8,7 +8,7 @@ import typer
 from tokenloom.tools.faults import Fault
 from tokenloom.tools.flags import Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.loaders import without_loss_notices
-from tokenloom.tools.survey import Report, Survey
+from tokenloom.tools.survey import Report, survey
 from tokenloom.tools.tally import Bin, SourceTotals
 from tokenloom.tools.terminal import BAD_DATA, AsJson, progress, say, say_json, say_table
 
@@ -23,7 +23,7 @@ def validate(
     """Run all the data, or `sample` rows of each source, through a graph. A source ends early after `max_faults`."""
     recipe = recipe_of(target, data, **options)
     with without_loss_notices(), progress("rows") as advance:
-        return Survey(recipe, sample, max_faults).run(advance)
+        return survey(recipe, sample, max_faults, advance)
 
 
 def command(
@@ -51,6 +51,8 @@ def _say_report(report: Report) -> None:
         say(f"Warning: {mistake.message}", "yellow")
     if unread := [name for name, source in report.sources.items() if not source.complete]:
         say(f"Not read to the end: {', '.join(unread)}.")
+    if not report.sources:
+        say("No records were checked. Mend these files, and run it again.")
     count = sum(fault.count for fault in report.faults)
     say(f"{count:,} fault{'s' * (count > 1)}." if count else "No faults.", "bold red" if count else "bold green")
 
