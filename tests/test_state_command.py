@@ -55,7 +55,8 @@ def test_a_distributed_checkpoint_is_read_without_running_its_pickle(options, tm
     loader = graphs.pretrain(**options)
     take(loader, 3)
     dcp.save(
-        {"model": torch.nn.Linear(2, 2).state_dict(), "train": {"loader": loader}}, checkpoint_id=tmp_path / "saved"
+        {"model": torch.nn.Linear(2, 2).state_dict(), "train": {"loader": loader.state_dict()}, "data": loader},
+        checkpoint_id=tmp_path / "saved",
     )
     assert read_state(tmp_path / "saved") == loader.state_dict()
     assert states.show(tmp_path / "saved")["sources"]["data"]["tokens"] == 3 * 8 * 16
