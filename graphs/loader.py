@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torchdata.nodes import BaseNode
 
@@ -156,6 +156,12 @@ class Loader:
 
     def __repr__(self) -> str:
         return self._tree
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A loader cannot be pickled or copied: save its state_dict(), and make a loader in each process. "
+            "torch.distributed.checkpoint takes one only at the top level of its dict."
+        )
 
     def _stop(self, patient: bool) -> None:
         self._running_in = None

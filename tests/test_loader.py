@@ -1,5 +1,6 @@
 """Epochs, errors and threads."""
 
+import pickle
 import signal
 import subprocess
 import sys
@@ -274,3 +275,8 @@ def test_an_epoch_that_another_iter_has_left_does_not_go_on_in_the_next(make):
     next(outer), next(iter(loader))
     with pytest.raises(OptionError, match="newer iter"):
         next(outer)
+
+
+def test_pickling_names_the_remedy(make):
+    with pytest.raises(TypeError, match="save its state_dict"):
+        pickle.dumps(make())
