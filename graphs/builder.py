@@ -9,6 +9,7 @@ from torchdata.nodes import BaseNode
 from tokenloom.graphs.chains import Chains, LaneSteps, RowSteps
 from tokenloom.graphs.fingerprint import fingerprint_of
 from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.prepared import warn_of_another_tokenizer
 from tokenloom.graphs.ranks import place_of, warn_of_repeated_work, worker_count
 from tokenloom.graphs.sources import source_options
 from tokenloom.nodes.batch.each_row import FetchRows
@@ -74,6 +75,8 @@ def build(
         name: Source(name, own, weight, _reading_of(own, reading))
         for name, (own, weight) in source_options(settings).items()
     }
+    if encoder:
+        warn_of_another_tokenizer((file for source in sources.values() for file in source.files), encoder)
     weighted = any(source.weight is not None for source in sources.values())
     epochs = Epochs(not (settings.repeat or weighted), settings.epoch_size, settings.drop_last)
     as_rows = {name: size for name, source in sources.items() if record_rows and (size := record_rows(source))}

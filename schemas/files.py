@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+MANIFEST = ".tokenloom.json"
+"""Describes a prepared folder. It is hidden, so that no loader takes it for data."""
+
 
 @dataclass(eq=False, repr=False)
 class DataFile:

@@ -28,6 +28,7 @@ from tokenloom import graphs
 from tokenloom.nodes.formats import megatron
 from tokenloom.nodes.sources.interleave import Interleave
 from tokenloom.nodes.storage.reading import Reading
+from tokenloom.schemas import FileError
 
 RECORDS = [{"text": text} for text in [*sentences(20), 'a "quote", a\u2028break\x85 and; more']]
 LINES = [json.dumps(record, ensure_ascii=False).encode() for record in RECORDS]
@@ -266,3 +267,10 @@ def test_megatron_documents_span_sequences(tmp_path, monkeypatch, dtype):
     write_megatron(tmp_path / "web_text", documents, dtype, sequence_length=5)
     for name in "", "web_text", "web_text.bin", "web_text.idx", "*.bin", "*":
         assert [record["input_ids"] for record in read(tmp_path / name)] == documents
+
+
+def test_stray_quotes_in_a_tsv_never_join_rows(tmp_path):
+    path = tmp_path / "a.tsv"
+    path.write_text('id\ttext\n1\t"two\nlines"\n2\t"open\n3\tclose"\n')
+    with pytest.raises(FileError, match=r"line 4: this is one row with a quoted value, or several"):
+        take(graphs.pretrain(path, tokenizer=tokenizer(), seq_len=8, batch_size=1, on_error="skip"), 1)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+import warnings
 
 import pytest
 from helpers import ROOT, VECTORS, sentences, take, tokenizer, write_jsonl
@@ -122,3 +123,11 @@ def test_token_files_of_version_1_open():
     texts = [json.loads(line)["text"] for line in (VECTORS / "data" / "sliced_text.jsonl").read_bytes().splitlines()]
     (batch,) = take(graphs.pretrain(folder, seq_len=1000, **UNSHUFFLED))
     assert tokenizer().decode(batch["input_ids"][0]).replace("<pad>", "") == "".join(f"<s>{t}</s>" for t in texts)
+
+
+def test_a_loader_warns_of_tokens_from_another_tokenizer():
+    folder = ROOT / "tests" / "formats" / "tokens-v1"
+    with pytest.warns(UserWarning, match="prepared with another tokenizer"):
+        graphs.pretrain(folder, seq_len=8, batch_size=1, tokenizer=tokenizer("openai-community/gpt2"))
+    with warnings.catch_warnings(action="error"):
+        graphs.pretrain(folder, seq_len=8, batch_size=1, tokenizer=TOKENIZER)

@@ -13,9 +13,8 @@ from typing import Any
 from filelock import FileLock
 
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.files import MANIFEST
 
-# Hidden, so that no loader takes it for data.
-MANIFEST = ".tokenloom.json"
 VERSION = 1
 
 

@@ -46,8 +46,19 @@ class Separated(Format):
             raise FileError(problem, "Rename one.", kind="broken_csv").at(file, lines.first_line)
         lines = NumberedLines(file, options, cursor) if cursor else lines
         for row in _rows(file, lines, separator):
+            if separator == "\t" and isinstance(row, list) and _may_be_several(row):
+                problem = "this is one row with a quoted value, or several rows whose quotes are plain text"
+                raise FileError(problem, "Save the file as CSV or JSON Lines.", kind="broken_csv").at(
+                    file, lines.first_line
+                )
             if isinstance(row, RecordError) or any(map(str.strip, row)):
                 yield _record(names, row), lines.first_line, lines.record_size, lines.cursor
+
+
+def _may_be_several(row: list[str]) -> bool:
+    """Many TSV files quote nothing. Two stray quotes in one would join the rows between them."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 < len(row) and all(line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _record(names: list[str], row: list[str] | RecordError) -> dict[str, str] | RecordError:

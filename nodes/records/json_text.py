@@ -32,7 +32,11 @@ def parse_leniently(raw: bytes, max_depth: int) -> Any:
     except UnicodeDecodeError as error:
         raise not_utf8(error) from None
     except ValueError as error:
-        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        cause = (
+            f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         remedy = 'Write one JSON value on each line, or pass on_error="skip".'
         raise RecordError(f"broken JSON ({cause})", remedy, kind="broken_json") from None
     return _without_surrogates(value)
