@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX, STATE_VERSION, Fingerprint, Header, LaneEntry
 
 Model = TypeVar("Model", bound=BaseModel)
+_compact = partial(json.dumps, separators=(",", ":"))
 
 
 def write_state(position: Position, lanes: int, fingerprint: Fingerprint, kept: dict[str, Any]) -> dict[str, str]:
@@ -26,11 +28,10 @@ def write_state(position: Position, lanes: int, fingerprint: Fingerprint, kept: 
         fingerprint=fingerprint,
         kept=dict(sorted(kept.items())),
     ).model_dump_json()
-    seal = {"header": digest(header)}
-    entries = {
-        LANE_PREFIX + number: json.dumps(seal | lane, separators=(",", ":"), sort_keys=True)
-        for number, lane in position["lanes"].items()
-    }
+    entries = {}
+    for number, lane in position["lanes"].items():
+        body = _compact(lane | {"header": digest(header)}, sort_keys=True)
+        entries[LANE_PREFIX + number] = f'{body[:-1]},"check":"{digest(body)}"}}'
     return {HEADER_KEY: header, **entries}
 
 
@@ -61,9 +62,11 @@ def read_position(state: Mapping[str, str], lanes: Iterable[int]) -> Position:
                 "lanes: load graphs.merge_states(states) of all the ranks' states."
             )
         entry = _parse(LaneEntry, state, key)
+        if entry.check != digest(_compact({k: v for k, v in json.loads(state[key]).items() if k != "check"})):
+            raise StateError(f"The state's {key} is damaged: it does not match its checksum.")
         if entry.header != seal:
             raise StateError(f"Lane {lane} was saved at another step or in another run than the state's header.")
-        entries[str(lane)] = entry.model_dump(exclude={"header"})
+        entries[str(lane)] = entry.model_dump(exclude={"header", "check"})
     return {
         "epoch": header.epoch,
         "step": header.step,

@@ -56,6 +56,8 @@ class SourceTally(BaseModel):
 class LaneEntry(BaseModel):
     header: str
     """A digest of the header that it was saved with."""
+    check: str
+    """A digest of the rest of this entry."""
     chain: dict[str, Any] | None
     tallies: dict[str, SourceTally]
     counts: dict[str, int]

@@ -64,13 +64,15 @@ def test_other_files(make, state, tmp_path):
 
 
 def test_other_content_of_the_same_size_and_other_functions(make, state, tmp_path):
-    changed = make(transform=lambda record: {"text": record["text"].title()})
-    for path in (tmp_path / "data").iterdir():
-        path.write_bytes(path.read_bytes().replace(b"stone", b"stoke"))
-    for loader in (make(transform=changed.options.transform), make()):
+    def refused(loader):
         loader.load_state_dict(state)
         with pytest.raises(StateError, match="Source 'data': The data at the saved position is not what it was"):
             take(loader, 1)
+
+    refused(make(transform=lambda record: {"text": record["text"].title()}))
+    for path in (tmp_path / "data").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"stone", b"stoke"))
+    refused(make())
 
 
 def test_missing_mismatched_and_damaged_parts(make, state):
@@ -85,6 +87,8 @@ def test_missing_mismatched_and_damaged_parts(make, state):
         make().load_state_dict(state | {"lane_2": half["lane_2"]})
     with pytest.raises(StateError, match="lane_2 is damaged"):
         make().load_state_dict(state | {"lane_2": state["lane_2"][:-9]})
+    with pytest.raises(StateError, match=r"lane_2 is damaged.*checksum"):
+        make().load_state_dict(state | {"lane_2": state["lane_2"].replace("cursors", "cursorz")})
     with pytest.raises(StateError, match=r"format 99.*Upgrade"):
         make().load_state_dict(state | {"header": json.dumps({"version": 99})})
     with pytest.raises(StateError, match="not a loader's state"):
