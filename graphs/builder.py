@@ -19,7 +19,8 @@ from tokenloom.nodes.core.ledger import Policy
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
-from tokenloom.nodes.stream.batcher import Batcher, Epochs, Layout
+from tokenloom.nodes.stream.batcher import Batcher
+from tokenloom.nodes.stream.layout import Epochs, Layout
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError, SchemaError

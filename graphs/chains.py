@@ -20,9 +20,9 @@ from tokenloom.nodes.sources.indices import Indices
 from tokenloom.nodes.sources.interleave import Interleave
 from tokenloom.nodes.sources.shares import Lane
 from tokenloom.nodes.sources.source import Source
-from tokenloom.nodes.stream.batcher import Epochs, Layout
 from tokenloom.nodes.stream.cursor import Cursor
 from tokenloom.nodes.stream.lane import LaneRows
+from tokenloom.nodes.stream.layout import Epochs, Layout
 from tokenloom.nodes.stream.mix import Mix, Rule
 from tokenloom.nodes.stream.repeat import Repeat
 from tokenloom.schemas.errors import DataError, SchemaError

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenloom.graphs.chains import Chains
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.core.workers import Pool
-from tokenloom.nodes.stream.batcher import Epochs
+from tokenloom.nodes.stream.layout import Epochs
 
 
 def known_steps(chains: Chains) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 from torchdata.nodes import BaseNode
 
 from tokenloom.graphs.chains import Chains, no_rows
-from tokenloom.graphs.fingerprint import differences, mix_differences
+from tokenloom.graphs.differences import differences, mix_differences
 from tokenloom.graphs.length import count_steps, known_steps
 from tokenloom.graphs.ranks import check_place
 from tokenloom.graphs.state import read_header, read_position, write_state

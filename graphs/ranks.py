@@ -5,7 +5,7 @@ import warnings
 
 import torch.distributed as dist
 
-from tokenloom.nodes.stream.batcher import Layout
+from tokenloom.nodes.stream.layout import Layout
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.common import Options
 

@@ -1,0 +1,41 @@
+"""How the stream is divided: among lanes and ranks, and into epochs."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Global row g comes from lane `g % lanes` and goes to rank `g % world_size`."""
+
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    lanes: int = 1
+    together: int = 1
+    """How many consecutive rows of a lane count as one g, and so stay on one rank."""
+
+    @property
+    def stride(self) -> int:
+        """This rank's lanes hold every `stride`th global row."""
+        return math.gcd(self.lanes, self.world_size)
+
+    @property
+    def own_lanes(self) -> range:
+        return range(self.rank % self.stride, self.lanes, self.stride)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+
+@dataclass(frozen=True)
+class Epochs:
+    rewind: bool = True
+    """Whether each epoch starts the sources again. Otherwise they repeat by themselves, and never end."""
+    size: int | None = None
+    drop_last: bool = False
+
+    @property
+    def finite(self) -> bool:
+        return self.rewind or self.size is not None
