@@ -1,6 +1,5 @@
 """Writing one part of a prepared dataset."""
 
-import struct
 from collections.abc import Callable
 from inspect import getsource
 from itertools import islice
@@ -17,13 +16,12 @@ from tokenloom.graphs.prebuilt.context import text_windows
 from tokenloom.graphs.prebuilt.pretrain import tokenized
 from tokenloom.nodes.core.ledger import Ledger, Policy, count
 from tokenloom.nodes.formats import FORMATS
+from tokenloom.nodes.formats.megatron import index_of
 from tokenloom.nodes.sources.interleave import Interleave
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.schemas.files import Split
-from tokenloom.schemas.items import offsets_of
 
-_MEGATRON_TYPE_CODES = {"<u2": 8, "<i4": 4}
 _WINDOWS_IN_A_BATCH = 256
 
 
@@ -78,10 +76,7 @@ def _write_documents(source: Source[Any], encoder: Encoder | None, stem: Path) -
             file.write(documents.ids.astype(dtype).data)
             blocks.append(np.diff(documents.offsets))
     lengths = np.concatenate(blocks)
-    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, _MEGATRON_TYPE_CODES[dtype.str], len(lengths), len(lengths) + 1)
-    starts, numbers = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
-    columns = lengths.astype("<i4"), starts.astype("<i8"), numbers.astype("<i8")
-    stem.with_suffix(".idx").write_bytes(header + b"".join(column.tobytes() for column in columns))
+    stem.with_suffix(".idx").write_bytes(index_of(lengths, dtype))
     count("records", len(lengths))
     count("tokens", lengths.sum())
 

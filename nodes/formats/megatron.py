@@ -18,12 +18,21 @@ from tokenloom.nodes.storage.places import store_of
 from tokenloom.nodes.storage.ranges import read_range, refuse_lfs_pointer
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.options.common import MIB
 
 SHARD_BYTES = 64 * MIB
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+def index_of(lengths: NDArray[np.int64], dtype: np.dtype[Any]) -> bytes:
+    """The .idx for a .bin of documents with these lengths, each of them one sequence."""
+    code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
+    starts, numbers = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
+    columns = lengths.astype("<i4"), starts.astype("<i8"), numbers.astype("<i8")
+    return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(numbers)) + b"".join(map(np.ndarray.tobytes, columns))
 
 
 class Megatron(Indexed):
