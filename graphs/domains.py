@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tokenloom.graphs.sources import source_options
+from tokenloom.graphs.sources import entry_of, source_options
 from tokenloom.nodes.storage.places import locate
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.common import ReadOptions
@@ -25,8 +25,8 @@ def with_folders(options: OptionsT) -> OptionsT:
     }
     if not isinstance(options.data, Mapping):
         return replace(options, **resolved["data"])
-    entries = {str(name): entry if isinstance(entry, Mapping) else {} for name, entry in options.data.items()}
-    return replace(options, domains=None, data={name: {**entry, **resolved[name]} for name, entry in entries.items()})
+    mix = {str(name): entry_of(entry) | resolved[str(name)] for name, entry in options.data.items()}
+    return replace(options, domains=None, data=mix)
 
 
 def folders_of(data: Any, options: DomainOptions) -> list[str]:

@@ -30,5 +30,4 @@ def count_steps(chains: Chains, epoch: int) -> int:
 
 
 def _steps(chains: Chains, rows: int) -> int:
-    steps, rest = divmod(min(rows, chains.epochs.size or rows), chains.layout.global_batch)
-    return steps + (rest > 0 and not chains.epochs.drop_last)
+    return chains.epochs.steps(rows, chains.layout.global_batch)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.prebuilt.dpo import dpo
+from tokenloom.graphs.sources import unweighted
 from tokenloom.graphs.state import read_header
 from tokenloom.nodes.chat.logps_file import LogpsFile, key_of_side
 from tokenloom.nodes.chat.template import DATE
@@ -51,12 +51,8 @@ def _all_pairs(loader: Loader, day: str) -> Loader:
     options = values_of(loader.options)
     options.update(_ONE_WHOLE_PASS, **_SIDES_ALONE, chat_date=day or None)
     if isinstance(options["data"], Mapping):
-        options["data"] = {name: _unweighted(source) for name, source in options["data"].items()}
+        options["data"] = {name: unweighted(source) for name, source in options["data"].items()}
     return dpo(**options)
-
-
-def _unweighted(source: Any) -> Any:
-    return {**source, "weight": None} if isinstance(source, Mapping) else source
 
 
 def _scored(model: torch.nn.Module, batch: Batch) -> Iterator[tuple[bytes, float]]:

@@ -30,8 +30,17 @@ def source_options(options: OptionsT) -> dict[str, tuple[OptionsT, float | None]
     return sources
 
 
+def entry_of(source: Any) -> dict[str, Any]:
+    """A source of a mix as a new dict of its options. It may be written as its paths alone."""
+    return dict(source) if isinstance(source, Mapping) else {"data": source}
+
+
+def unweighted(source: Any) -> dict[str, Any]:
+    return entry_of(source) | {"weight": None}
+
+
 def _one_source(name: str, entry: Any, options: OptionsT) -> tuple[OptionsT, float | None]:
-    own = dict(entry) if isinstance(entry, Mapping) else {"data": entry}
+    own = entry_of(entry)
     allowed = {"data", "weight", *marked(type(options), PER_SOURCE)}
     try:
         for key in own.keys() - allowed:

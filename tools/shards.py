@@ -5,6 +5,7 @@ from dataclasses import fields
 from itertools import accumulate
 from typing import Any
 
+from tokenloom.graphs.sources import entry_of
 from tokenloom.nodes.formats import FORMATS
 from tokenloom.nodes.storage.listing import find_files
 from tokenloom.nodes.storage.reading import Reading
@@ -17,7 +18,7 @@ def damaged_shards(recipe: Mapping[str, Any]) -> Iterator[FileError]:
     """Opens each shard of each source, and reads its first row."""
     data = recipe["data"]
     for entry in data.values() if isinstance(data, Mapping) else [data]:
-        own = {**recipe, **(entry if isinstance(entry, Mapping) else {"data": entry})}
+        own = {**recipe, **entry_of(entry)}
         options = parse_options(
             ReadOptions, {one.name: own[one.name] for one in fields(ReadOptions) if one.name in own}
         )

@@ -106,10 +106,12 @@ class _Survey:
         return totals
 
     def _data_of(self, name: str) -> Any:
+        from tokenloom.graphs.sources import unweighted
+
         data = self._recipe["data"]
         if isinstance(data, Mapping):
             entry = next(entry for key, entry in data.items() if str(key) == name)
-            data = {name: {**entry, "weight": None} if isinstance(entry, Mapping) else entry}
+            data = {name: unweighted(entry)}
         return data
 
     def _one_pass(self, name: str) -> "Loader":
@@ -122,10 +124,11 @@ class _Survey:
         return loader_to_view(self._recipe, **_ONE_PASS, **order, **own)
 
     def _steps(self, sources: list[SourceTotals]) -> int | None:
+        from tokenloom.nodes.stream.layout import Epochs
+
         options, rows = self._whole.options, self._stream_rows
         if options.epoch_size and (options.repeat or any(source.weight for source in sources)):
             rows = options.epoch_size
         elif not all(source.complete for source in sources):
             return None
-        steps, rest = divmod(min(rows, options.epoch_size or rows), self._whole.layout.global_batch)
-        return steps + (rest > 0 and not options.drop_last)
+        return Epochs(size=options.epoch_size, drop_last=options.drop_last).steps(rows, self._whole.layout.global_batch)

@@ -14,15 +14,14 @@ from tokenloom.nodes.context.join import Join
 from tokenloom.nodes.context.mask_contexts import MaskContexts
 from tokenloom.nodes.context.place import PlaceContexts
 from tokenloom.nodes.context.side_records import Passages, Teacher
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.context.windows import DocumentWindows, SplitWindows
 from tokenloom.nodes.pack.concat import ConcatPack
 from tokenloom.nodes.pack.rows import AsRows
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.tokens.encoder import Encoder
+from tokenloom.nodes.tokens.ready_ids import Vocabulary
 from tokenloom.nodes.tokens.tokenize import Tokenize, document_frame
 from tokenloom.schemas.batch import Batch
-from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, Records, Row, Step
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
@@ -81,14 +80,12 @@ def text_windows(records: BaseNode[Records], source: Source[ContextOptions], enc
 
 
 def _documents(records: BaseNode[Records], options: ContextOptions, encoder: Encoder | None) -> BaseNode[Documents]:
-    if encoder is None and (options.add_bos or options.add_eos):
-        raise OptionError("add_bos and add_eos need a tokenizer, to know those ids.")
-    has_bos = encoder is not None and encoder.bos_id is not None
+    text_bos = encoder is not None and encoder.bos_id is not None and options.add_bos is not False
     return Tokenize(
         records,
         encoder,
         options.text_field,
-        text_frame=document_frame(encoder, has_bos and options.add_bos is not False, options.add_eos is not False),
+        text_frame=document_frame(encoder, text_bos, options.add_eos is not False) if encoder else None,
         ids_frame=document_frame(encoder, bool(options.add_bos), bool(options.add_eos)),
         min_length=options.min_length,
     )

@@ -23,6 +23,7 @@ from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.focused import FocusedOptions
 from tokenloom.schemas.records.document import text_record
+from tokenloom.schemas.records.field_list import SOURCE_FIELD
 
 
 @graph(FocusedOptions, records=text_record("text"))
@@ -48,7 +49,7 @@ def focused(options: FocusedOptions) -> Loader:
     loader = build(
         options,
         tokenizer=encoder,
-        reading=lambda own: Reading(fields=fields_read(own), optional=("source_dataset",)),
+        reading=lambda own: Reading(fields=fields_read(own), optional=(SOURCE_FIELD,)),
         rows=rows,
         mix_by="tokens" if options.doc_aware else "rows",
         lane=slots if options.doc_aware else None,

@@ -7,12 +7,12 @@ from tokenloom.graphs.domains import with_folders
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.ready_rows import reading_of, ready_tokens, shuffled
 from tokenloom.graphs.registry import graph
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.mlm.leading_tokens import LeadingTokens
 from tokenloom.nodes.mlm.mask_tokens import MaskTokens
 from tokenloom.nodes.pack.concat import ConcatPack
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.tokens.encoder import Encoder
+from tokenloom.nodes.tokens.ready_ids import Vocabulary
 from tokenloom.nodes.tokens.tokenize import Tokenize
 from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.context import MlmOptions

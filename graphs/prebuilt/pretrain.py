@@ -12,7 +12,6 @@ from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
 from tokenloom.nodes.tokens.encoder import Encoder
 from tokenloom.nodes.tokens.tokenize import Frame, Tokenize, document_frame
-from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, Records, Row
 from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
@@ -55,7 +54,5 @@ def tokenized(records: BaseNode[Records], options: PretrainOptions, encoder: Enc
 
 def _frame(options: PretrainOptions, encoder: Encoder | None, add_bos: bool | None, add_eos: bool) -> Frame:
     own_eos = [options.eos_id] if add_eos and options.eos_id is not None else []
-    if encoder is None and (add_bos or (add_eos and not own_eos)):
-        raise OptionError("add_bos and add_eos need a tokenizer, to know those ids.")
     start, end = document_frame(encoder, add_bos, add_eos and not own_eos)
     return start, end + own_eos

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tokenloom.graphs.presets.base import Preset
+from tokenloom.graphs.sources import entry_of
 from tokenloom.schemas.batch import Batch
 
 _MIX = {
@@ -29,7 +30,7 @@ def _with_the_papers_mix(options: dict[str, Any]) -> dict[str, Any]:
     data = {}
     for name, entry in options["data"].items():
         papers = {key: value for key, value in _MIX.get(name, {}).items() if wanted[key]}
-        data[name] = {**papers, **(entry if isinstance(entry, Mapping) else {"data": entry})}
+        data[name] = papers | entry_of(entry)
     return {**options, "data": data}
 
 

@@ -7,6 +7,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from tokenloom.nodes.chat.skeleton import MARK, REASONING, SPARE_MARK, Slot
+from tokenloom.nodes.chat.spelling import any_of
 from tokenloom.nodes.chat.template import Template
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
@@ -41,8 +42,7 @@ class Closers:
     """The tokens that may close a turn: all added ones. Those that surely do are EOS and the one that ends a user's."""
 
     def __init__(self, template: Template, added: list[str], eos: str | None) -> None:
-        spellings = sorted((token for token in added if token.strip()), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.pattern = any_of([token for token in added if token.strip()])
         self._after_user = self.pattern.findall(_after(SPARE_MARK, template.attempt(Chat([_USER]))) or "")
         self.final = {eos, *self._after_user[:1]}
 

@@ -9,7 +9,8 @@ from tokenloom.nodes.tokens.encoder import Encoder
 _PRIVATE_USE = 0x100000
 
 
-def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+def any_of(texts: Collection[str]) -> re.Pattern[str]:
+    """Longest first, since one may begin another."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -20,8 +21,8 @@ class Spellings:
         tokens = [token for _, token in sorted(encoder.special.items())]
         self.disguises = {token: chr(_PRIVATE_USE + number) * len(token) for number, token in enumerate(tokens)}
         self._swaps = self.disguises | {disguise: token for token, disguise in self.disguises.items()}
-        self._token, self._either = _any_of(set(tokens) - set(exempt)), _any_of(self._swaps)
-        self._disguise = _any_of(self.disguises.values())
+        self._token, self._either = any_of(set(tokens) - set(exempt)), any_of(self._swaps)
+        self._disguise = any_of(self.disguises.values())
         self._initials = {token[0] for token in tokens}
 
     def occur_in(self, text: str) -> bool:

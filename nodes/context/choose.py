@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.batch.each_row import EachRow
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.records.conform import RecordSchema
 from tokenloom.nodes.tokens.documents import IdArray
+from tokenloom.nodes.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.context import ContextOptions

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from tokenloom.nodes.batch.collate import padded
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.records.conform import RecordSchema
 from tokenloom.nodes.tokens.documents import IdArray
-from tokenloom.nodes.tokens.ready_ids import check_ids
+from tokenloom.nodes.tokens.ready_ids import Vocabulary, check_ids
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.records.window import DistillRecord, RetrievalRecord

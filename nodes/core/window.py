@@ -1,4 +1,4 @@
-"""The one way in which a node buffers: its state is a position, never the data."""
+"""The base of nodes that buffer: its state is a position, never the data."""
 
 from collections.abc import Sequence
 from typing import Any

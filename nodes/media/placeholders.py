@@ -1,12 +1,12 @@
 """Cutting a rendered chat at its placeholders, and joining its pieces' ids around their runs."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenloom.nodes.chat.span_tokenizer import Example, Rendered
+from tokenloom.nodes.chat.spelling import any_of
 from tokenloom.schemas.options.modality import Modality
 
 
@@ -21,8 +21,7 @@ class Run(NamedTuple):
 class Placeholders:
     def __init__(self, modalities: Sequence[Modality]) -> None:
         self._by_token = {modality.token: modality for modality in modalities}
-        # Longest first, since one may begin another.
-        self._pattern = re.compile("|".join(map(re.escape, sorted(self._by_token, key=len, reverse=True))))
+        self._pattern = any_of(self._by_token)
         self._runs = {
             one.token: Example(np.full(one.token_width, one.token_id, np.int32), np.zeros(one.token_width, np.bool_))
             for one in modalities

@@ -5,9 +5,9 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.batch.each_row import EachRow
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.records.conform import RecordSchema
+from tokenloom.nodes.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.records.window import TokensRecord

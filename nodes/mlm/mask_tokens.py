@@ -6,9 +6,9 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.batch.collate import Collate, padded
-from tokenloom.nodes.context.vocabulary import Vocabulary
 from tokenloom.nodes.core.keys import row_key, uniform
 from tokenloom.nodes.tokens.encoder import Encoder
+from tokenloom.nodes.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.context import MlmOptions
 

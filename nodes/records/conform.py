@@ -23,7 +23,7 @@ class RecordSchema:
     """`named_by` maps a field to the option that names it, which a message about its absence then suggests."""
 
     def __init__(self, schema: Any, named_by: Mapping[str, str] | None = None) -> None:
-        self.schema, self._named_by = schema, named_by or {}
+        self._named_by = named_by or {}
         self._validate = TypeAdapter(schema).validator.validate_python
 
     def conform(self, block: Records) -> Records:

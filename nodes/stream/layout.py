@@ -39,3 +39,8 @@ class Epochs:
     @property
     def finite(self) -> bool:
         return self.rewind or self.size is not None
+
+    def steps(self, rows: int, global_batch: int) -> int:
+        """How many an epoch has, if the stream has that many rows."""
+        steps, rest = divmod(min(rows, self.size or rows), global_batch)
+        return steps + (rest > 0 and not self.drop_last)

@@ -41,9 +41,8 @@ class Tokenize(Map[Records, Documents]):
         self._text_field = text_field.partition(".")[0]
         self._text = RecordSchema(text_record(text_field), {text_field: "text_field"})
         self._ids = RecordSchema(IdsRecord)
-        self._text_frame, self._ids_frame = (
-            [np.array(ids, np.int32) for ids in frame] for frame in (text_frame or document_frame(encoder), ids_frame)
-        )
+        frames = text_frame or document_frame(encoder, add_eos=encoder is not None), ids_frame
+        self._text_frame, self._ids_frame = ([np.array(ids, np.int32) for ids in frame] for frame in frames)
 
     def apply(self, item: Records) -> Documents:
         records = each_record(item, self._content)
@@ -76,6 +75,8 @@ class Tokenize(Map[Records, Documents]):
 def document_frame(encoder: Encoder | None, add_bos: bool | None = None, add_eos: bool = True) -> Frame:
     """BOS, by default if the tokenizer adds one itself, and EOS."""
     if encoder is None:
+        if add_bos or add_eos:
+            raise OptionError("add_bos and add_eos need a tokenizer, to know those ids.")
         return [], []
     if add_bos is None:
         add_bos = encoder.bos_id in encoder.prefix

@@ -33,7 +33,7 @@ class PretrainOptions(PackedBatchOptions):
     add_eos: Annotated[bool | None, PER_SOURCE] = None
     """End each document with EOS. By default text gets it, and ready ids don't."""
     eos_id: NonNegativeInt | None = None
-    """The id that ends documents and pads rows, for ready ids without a tokenizer."""
+    """The id that ends documents, in place of the tokenizer's. Without a tokenizer it also pads rows."""
     min_length: Annotated[NonNegativeInt, PER_SOURCE] = 0
     """Drop documents with fewer tokens, special ones included."""
     repeat: bool = True
