@@ -84,9 +84,11 @@ def test_verdicts_and_bars_follow_the_medians():
         return [{"tokens": 12e6, "cpu_seconds": time} for time in seconds]
 
     jobs = {"raw": runs(1, 100, 2), "datasets": runs(80), "ready": runs(1), "litdata": runs(3), "grain": runs(1.5)}
+    jobs["litdata_workers"] = runs(9)
     rows = {row.jobs: outcome(row, jobs, None) for row in ROWS}
     assert (rows["raw datasets"]["measured"], rows["raw datasets"]["verdict"]) == ("40.00×", "met")
-    assert (rows["ready litdata grain"]["measured"], rows["ready litdata grain"]["verdict"]) == ("1.50×", "missed")
+    ready = rows["ready litdata litdata_workers grain"]
+    assert (ready["measured"], ready["verdict"]) == ("1.50×", "missed")
     assert rows["raw bare"]["verdict"] == "failed"
     picture = ElementTree.fromstring(chart({"machine": MACHINE, "tokenizer": "tiny", "jobs": jobs}))
     bars = [float(shape.get("width")) for shape in picture if shape.tag.endswith("rect") and shape.get("x")]

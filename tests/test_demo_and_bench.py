@@ -58,3 +58,10 @@ def test_bench_stops_an_endless_loader_and_counts_only_this_ranks_rows(tmp_path,
     flags = ["--tokenizer", TOKENIZER, "--seq-len", "32", "--batch-size", "2", "--seconds", "0"]
     assert main(["bench", "pretrain", str(data), *flags]) == 0
     assert "64 tokens in 1 batches" in capsys.readouterr().out
+
+
+def test_bench_counts_no_token_that_a_packer_still_holds_and_no_second_pass(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in sentences(8, longest=200)])
+    options = {"tokenizer": tokenizer(), "batch_size": 4, "lanes": 1}
+    assert bench("focused", data, seconds=0, seq_len=8, packing="doc_aware_k4", **options)["tokens"] == 32
+    assert bench("pretrain", data, seconds=1e6, seq_len=2048, **options)["steps"] == 1

@@ -19,7 +19,7 @@ def bench(target: Target, data: Any = None, *, seconds: float = 10.0, **options:
     """
     from tokenloom.graphs import Loader
     from tokenloom.graphs.recipe import loader_of
-    from tokenloom.tools.benchmarks.measure import per_cpu_second, per_second, timed_pass
+    from tokenloom.tools.benchmarks.measure import per_cpu_second, per_second, timed_pass, without_padding
 
     recipe = recipe_of(target, data, **options)
     stats: dict[str, Any] = {}
@@ -32,13 +32,15 @@ def bench(target: Target, data: Any = None, *, seconds: float = 10.0, **options:
                 yield batch
                 if step.bit_count() == 1:  # So the last one taken is from the second half, at next to no cost.
                     state.update(loader.state_dict())
-                if time.perf_counter() > deadline or (step % _STEPS_BETWEEN_LOOKS == 0 and _seen_all(loader.stats())):
+                look = step < _STEPS_BETWEEN_LOOKS or step % _STEPS_BETWEEN_LOOKS == 0
+                if time.perf_counter() > deadline or (look and _seen_all(loader.stats())):
                     break
             # A rank's lanes also make rows that other ranks keep.
             stats.update(loader.stats(), own_share=loader.layout.stride / loader.layout.world_size)
 
     figures = timed_pass(lambda: one_pass(loader_of(recipe)))
-    figures["tokens"] = round(stats["own_share"] * sum(source["tokens"] for source in stats["sources"].values()))
+    figures["tokens"] = without_padding(figures, stats, stats["own_share"])
+    del figures["halfway_mib"], figures["modules_imported"]
     with loader_of(recipe) as resumed:
         started = time.perf_counter()
         resumed.load_state_dict(state)

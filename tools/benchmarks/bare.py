@@ -25,6 +25,7 @@ def _ids(corpus: str, tokenizer: str) -> Iterator[NDArray[np.uint32]]:
     """Builds the engine at once, and reads when iterated."""
     engine = gigatoken.Tokenizer.from_json(Path(tokenizer, "tokenizer.json").read_text())
     eos = engine.encode(msgspec.json.decode(Path(tokenizer, "tokenizer_config.json").read_bytes())["eos_token"])
+    engine.encode_batch(["a"], parallel=False)  # The first call makes an import, which is no part of a pass.
 
     def blocks() -> Iterator[NDArray[np.uint32]]:
         for file in files_of(corpus):
@@ -53,7 +54,7 @@ def loop(corpus: str, tokenizer: str) -> Figures:
 def read_window(corpus: str) -> Figures:
     """The time to read and decompress as much as the default shuffle window holds."""
     started, left = time.perf_counter(), Options.shuffle_window
-    for file in files_of(corpus):
+    for file in sorted(Path(corpus).rglob("*.jsonl.zst")):
         with zstd.open(file) as stream:
             left -= len(stream.read(left))
     return {"wall_seconds": time.perf_counter() - started}

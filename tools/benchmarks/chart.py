@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from tokenloom.tools.benchmarks.measure import per_cpu_second
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, per_cpu_second
 from tokenloom.tools.benchmarks.report import millions
 from tokenloom.tools.benchmarks.results import medians
 
@@ -30,7 +30,8 @@ def chart(results: dict[str, Any]) -> str:
                 f'<rect x="{_LEFT}" y="{y - 14}" width="{length:.1f}" height="19" rx="2" fill="{colour}"/>',
                 _text(_LEFT + round(length) + 8, y, millions(rate)),
             ]
-    note = f"{results['tokenizer']}, batches of 8 × 2048, {results['machine']['cpu']}. Each panel has its own scale."
+    setting = f"{results['tokenizer']}, {BATCH_SIZE} × {SEQ_LEN}, one pass, {results['machine']['cpu']}"
+    note = f"{setting}. Each panel has its own scale."
     shapes.append(_text(16, y + 32, note, 'font-size="11" fill="#59636e"'))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 46}" viewBox="0 0 {_WIDTH} {y + 46}" '

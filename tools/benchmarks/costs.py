@@ -13,12 +13,10 @@ from typing import Any
 from unittest.mock import patch
 
 from tokenloom.nodes.core.node import Node
+from tokenloom.nodes.records.conform import RecordSchema
 from tokenloom.nodes.tokens.encoder import Encoder
-from tokenloom.tools.benchmarks.measure import Figures, timed_pass
+from tokenloom.tools.benchmarks.measure import NO_THREADS, Figures, timed_pass
 from tokenloom.tools.benchmarks.ours import import_tokenizers, pretrain, steps_in
-
-_NO_THREADS: dict[str, Any] = {"workers": 0, "prefetch": 0}
-"""So that nothing runs ahead, and all the work that is counted belongs to the batches that were taken."""
 
 
 @contextmanager
@@ -40,9 +38,12 @@ def _watching(owner: type, method: str, measure: Any) -> Iterator[list[float]]:
 
 def validation(data: str, tokenizer: str) -> Figures:
     """Times the checks themselves: the difference between passes with and without them is lost in noise."""
-    with _watching(Node, "checked", lambda _, seconds: seconds) as checks:
-        figures = timed_pass(lambda: pretrain(data, tokenizer=tokenizer, repeat=False, **_NO_THREADS))
-    return {"share": sum(checks) / figures["wall_seconds"]}
+    with (
+        _watching(Node, "checked", lambda _, seconds: seconds) as items,
+        _watching(RecordSchema, "one", lambda _, seconds: seconds) as records,
+    ):
+        figures = timed_pass(lambda: pretrain(data, tokenizer=tokenizer, repeat=False, **NO_THREADS))
+    return {"share": sum(items + records) / figures["wall_seconds"]}
 
 
 def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
@@ -60,7 +61,7 @@ def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
         extra["state_bytes"] = len(json.dumps(loader.state_dict()))
 
     with _watching(Encoder, "encode", lambda encoded, _: len(encoded[0])) as tokenized:
-        figures = timed_pass(lambda: batches(pretrain(mix, tokenizer=tokenizer, **place, **_NO_THREADS)))
+        figures = timed_pass(lambda: batches(pretrain(mix, tokenizer=tokenizer, **place, **NO_THREADS)))
     return figures | extra | {"repeated_work": sum(tokenized) / figures["tokens"]}
 
 
@@ -70,7 +71,7 @@ def resume_reads(data: str, tokenizer: str, tokens: str) -> Figures:
     The window is about a 300th of the corpus, so that 1% lies well past the first one, as it does in a real run.
     """
     window = os.path.getsize(tokens) // 256
-    make = partial(pretrain, data, tokenizer=Encoder(tokenizer), repeat=False, shuffle_window=window, **_NO_THREADS)
+    make = partial(pretrain, data, tokenizer=Encoder(tokenizer), repeat=False, shuffle_window=window, **NO_THREADS)
     read = {}
     with make() as loader:
         for percent in (1, 50, 99):

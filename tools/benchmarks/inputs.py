@@ -90,10 +90,10 @@ def chats(out: str, corpus: str) -> None:
     _write(Path(out, "chats.jsonl"), records)
 
 
-def late_state(out: str, corpus: str, tokenizer: str, tokens: str) -> None:
-    """Of the default, endless loader, nine tenths of the way through the corpus."""
+def late_state(out: str, corpus: str, tokenizer: str, tokens: str, passes: int) -> None:
+    """Of the default, endless loader, after so many times the batches that `tokens` holds."""
     from tokenloom.tools.benchmarks.ours import pretrain, steps_in
 
     with pretrain(corpus, tokenizer=tokenizer) as loader:
-        loader.skip(steps_in(tokens) * 9 // 10)
+        loader.skip(steps_in(tokens) * passes)
         Path(out).write_text(json.dumps(loader.state_dict()))

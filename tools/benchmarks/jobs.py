@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokenloom.tools.benchmarks.measure import NO_THREADS
+
 
 class Job(NamedTuple):
     target: str
@@ -44,7 +46,7 @@ INPUTS = {
     "many": Job("inputs:many_files", _CORPUS | {"sources": SOURCES, "files": FILES}),
     "chats": Job("inputs:chats", _CORPUS),
     "tokens": Job("bare:write_tokens", _CORPUS | _TOKENIZER),
-    "state": Job("inputs:late_state", _CORPUS | _TOKENIZER | _TOKENS),
+    "state": Job("inputs:late_state", {"corpus": "{tenfold}", "passes": 9} | _TOKENIZER | _TOKENS),
     "mds_rows": Job("peers.mosaic:write_rows", _TOKENS),
     "mds_windows": Job("peers.mosaic:write_windows", _TOKENS | {"size": 4096}),
     "chunks": Job("peers.litdata:write", _TOKENS),
@@ -52,40 +54,44 @@ INPUTS = {
 
 _RAW = {"data": "{corpus}"} | _TOKENIZER
 _FAST = _RAW | {"on_engine": "gigatoken"}
-_PART = {"data": "{part}"} | _TOKENIZER
-_WORDPIECE = _PART | {"tokenizer": "{wordpiece}"}
+_WORDPIECE = {"data": "{part}", "tokenizer": "{wordpiece}"}
+_DEFAULTS = {"data": "{tenfold}"} | _TOKENIZER | _TOKENS
 _READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"}
 _TENFOLD = _FAST | {"data": "{tenfold}"}
 _CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_context": 16, "context_size": 256}
 _CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
 _SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
 _MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
-_INLINE = {"workers": 0, "prefetch": 0}
+_TWO_WORKERS = {"workers": 2}
 _PASS = "ours:one_pass"
 
 JOBS = {
     "raw": Job(_PASS, _FAST, "tokenloom, raw files"),
     "raw_one_core": Job(_PASS, _FAST, "tokenloom, raw files, one core", cores=1),
     "endless": Job("ours:endless", _RAW | _TOKENS, "tokenloom, raw files, endless with 8 lanes"),
-    "datasets": Job("peers.datasets:stream", _PART, "datasets streaming, 1/8 of the corpus"),
+    "datasets": Job("peers.datasets:stream", _RAW, "datasets streaming"),
     "bare": Job("bare:loop", _CORPUS | _TOKENIZER, "bare loop"),
     "ready": Job(_PASS, _READY, "tokenloom, token file"),
-    "ready_inline": Job(_PASS, _READY | _INLINE, "tokenloom, token file, no threads"),
+    "ready_inline": Job(_PASS, _READY | NO_THREADS, "tokenloom, token file, no threads"),
     "mosaic": Job("peers.mosaic:read", {"data": "{mds_rows}"}, "mosaicml-streaming, ready tokens"),
     "litdata": Job("peers.litdata:read", {"data": "{chunks}"}, "litdata, ready tokens"),
+    "litdata_workers": Job("peers.litdata:read", {"data": "{chunks}"} | _TWO_WORKERS, "litdata, two workers"),
     "grain": Job("peers.grain:read", {"data": "{tokens}/ids.bin"}, "grain, token file"),
     "refused": Job(_PASS, _WORDPIECE | {"on_engine": "reference", "eos_id": 102}, "tokenloom, BERT, 1/8"),
     "datasets_refused": Job("peers.datasets:stream", _WORDPIECE, "datasets streaming, BERT, 1/8"),
     "validation": Job("costs:validation", _RAW, once=True),
-    "window": Job("bare:read_window", _CORPUS, once=True),
-    "resumed": Job("ours:endless", _RAW | _TOKENS | {"state": "{state}"}),
+    "window": Job("bare:read_window", {"corpus": "{tenfold}"}),
+    "fresh": Job("ours:endless", _DEFAULTS | {"passes": 0}),
+    "resumed": Job("ours:endless", _DEFAULTS | {"passes": 0, "state": "{state}"}),
     "onefold": Job(_PASS, _TENFOLD | {"data": "{tenfold}/0"}, "tokenloom, new words", once=True),
     "tenfold": Job(_PASS, _TENFOLD, "tokenloom, new words, ten times the corpus", once=True),
+    "tenfold_endless": Job("ours:endless", _DEFAULTS | {"passes": 10}, "the same, endless with 8 lanes", once=True),
     "reads_plain": Job("costs:resume_reads", _RAW | _TOKENS | {"data": "{plain}"}, ".jsonl", once=True),
     "reads_zstd": Job("costs:resume_reads", _RAW | _TOKENS, ".jsonl.zst", once=True),
     "context": Job(_PASS, _CEPE, "tokenloom context, MDS"),
-    "context_inline": Job(_PASS, _CEPE | _INLINE, "tokenloom context, MDS, no threads"),
+    "context_inline": Job(_PASS, _CEPE | NO_THREADS, "tokenloom context, MDS, no threads"),
     "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
+    "mosaic_workers": Job("peers.mosaic:read", {"data": "{mds_windows}"} | _TWO_WORKERS, "the same, two workers"),
     "focused": Job(_PASS, _FAST | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"),
     "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),
     "sft_reference": Job(_PASS, _SFT | {"engine": "reference"}, "tokenloom sft, reference engine"),

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 SEQ_LEN, BATCH_SIZE = 2048, 8
+NO_THREADS: dict[str, Any] = {"workers": 0, "prefetch": 0}
+"""Then nothing runs ahead, and all the work that is counted belongs to the batches that were taken."""
 
 Figures = dict[str, float]
 
@@ -31,7 +33,7 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
     begun = time.perf_counter()
     batches = make()
     started, cpu = time.perf_counter(), cpu_seconds()
-    rows, tokens, first, peaks = 0, 0, math.nan, []
+    rows, tokens, first, peaks, modules = 0, 0, math.nan, [], len(sys.modules)
     for step, batch in enumerate(batches):
         if not step:
             first = time.perf_counter() - started
@@ -49,8 +51,14 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
         "startup_seconds": started - begun,
         "first_batch_seconds": first,
         "peak_mib": peak_mib(),
+        "modules_imported": len(sys.modules) - modules,
         "halfway_mib": peaks[len(peaks) // 2],
     }
+
+
+def without_padding(figures: Figures, stats: Mapping[str, Any], share: float = 1) -> int:
+    """A loader's tokens in a pass, if its rank keeps that share of its lanes' rows. A packer may still hold some."""
+    return round(min(figures["tokens"], share * sum(source["tokens"] for source in stats["sources"].values())))
 
 
 def per_cpu_second(figures: Figures) -> float:

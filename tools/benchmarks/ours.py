@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom import graphs
-from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, Figures, timed_pass
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, Figures, timed_pass, without_padding
 
 pretrain = partial(graphs.pretrain, seq_len=SEQ_LEN, batch_size=BATCH_SIZE)
 
@@ -37,18 +37,18 @@ def one_pass(data: str, graph: str = "pretrain", on_engine: str | None = None, *
     figures, stats = timed_pass(make), made[0].stats()
     if on_engine not in (None, stats.get("engine")):
         raise ValueError(f"This job is for the {on_engine} engine, but {stats['engine_reason']}.")
-    tokens = min(figures["tokens"], sum(source["tokens"] for source in stats["sources"].values()))
+    tokens = without_padding(figures, stats)
     return figures | {"tokens": tokens, "fill": tokens / figures["tokens"]}
 
 
-def endless(data: str, tokenizer: str, tokens: str, state: str | None = None) -> Figures:
-    """The default loader, with its lanes, for one corpus's worth of batches; or its first batch after `state`."""
+def endless(data: str, tokenizer: str, tokens: str, passes: int = 1, state: str | None = None) -> Figures:
+    """The default loader, with its lanes, for so many times the batches that `tokens` holds. 0 means one batch."""
     import_tokenizers()
 
     def make() -> Any:
         loader = pretrain(data, tokenizer=tokenizer)
         if state:
             loader.load_state_dict(json.loads(Path(state).read_text()))
-        return islice(loader, 1 if state else steps_in(tokens))
+        return islice(loader, passes * steps_in(tokens) or 1)
 
     return timed_pass(make)

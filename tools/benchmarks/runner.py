@@ -38,6 +38,7 @@ class Runner:
     def call(self, job: Job, arguments: dict[str, Any]) -> Any:
         # One thread for torch's own operations, as under torchrun: idle ones spin, which would count as CPU time.
         environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": str(self._work / "datasets")}
+        environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or datasets reports each load over the network.
         python, result = sys.executable, self._work / "result.json"
         if job.is_peer and self._peers:
             python, environment["PYTHONPATH"] = self._peers, str(self._code)

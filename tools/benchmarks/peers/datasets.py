@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, Figures, timed_pass
 
 
-def stream(data: str, tokenizer: str, workers: int = 0) -> Figures:
+def stream(data: str, tokenizer: str) -> Figures:
     """Streaming, with a shuffle buffer and one map that tokenizes and packs. The tokenizer uses every core itself."""
 
     def make() -> Any:
@@ -26,7 +26,7 @@ def stream(data: str, tokenizer: str, workers: int = 0) -> Figures:
 
         records = load_dataset("json", data_files=f"{data}/*.jsonl.zst", split="train", streaming=True).shuffle(seed=0)
         rows = records.map(pack, batched=True, input_columns="text", remove_columns="text")
-        return DataLoader(rows, batch_size=BATCH_SIZE, num_workers=workers)
+        return DataLoader(rows, batch_size=BATCH_SIZE)
 
     return timed_pass(make)
 

@@ -1,4 +1,4 @@
-"""LitData, as its README's section on LLM pre-training sets it up."""
+"""LitData, with the TokensLoader that its README advises for LLM pre-training."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +12,7 @@ from tokenloom.tools.benchmarks.measure import BATCH_SIZE, SEQ_LEN, Figures, tim
 
 
 def _pieces(_: int, tokens: str) -> Iterator[torch.Tensor]:
-    yield from torch.from_numpy(np.fromfile(tokens, np.uint16).astype(np.int32)).split(8 * SEQ_LEN)
+    yield from torch.from_numpy(np.fromfile(tokens, np.uint16)).split(8 * SEQ_LEN)
 
 
 def write(out: str, tokens: str) -> None:
