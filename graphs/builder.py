@@ -16,6 +16,8 @@ from tokenloom.nodes.batch.each_row import FetchRows
 from tokenloom.nodes.batch.prefetch import Prefetch
 from tokenloom.nodes.batch.to_device import ToDevice
 from tokenloom.nodes.core.ledger import Policy
+from tokenloom.nodes.core.node import upstream
+from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.sources.source import Source
 from tokenloom.nodes.storage.reading import Reading
@@ -63,13 +65,9 @@ def build(
         kept: JSON values that the state saves. Loading one updates this dict.
         options: Those of every graph. Pass as `tokenizer` the Encoder that your nodes use, so that states check it.
     """
-    if isinstance(data, Options):
-        settings = parse_options(type(data), values_of(data) | options)
-    else:
-        settings = parse_options(Options, {"data": data, **options})
+    settings, encoder = _settings_and_encoder(data, options)
     if settings.batch_size % together:
         raise OptionError(f"batch_size={settings.batch_size} must be a multiple of {together}, the rows kept together.")
-    encoder = None if settings.tokenizer is None else Encoder.of(settings)
     layout = Layout(settings.batch_size, *place_of(settings), settings.lane_count, together)
     _check_epoch_size(settings, layout)
     sources = {
@@ -89,10 +87,7 @@ def build(
     if not all(late):
         warn_of_repeated_work(layout, settings.endless)
     node = batches(FetchRows(batcher, sources) if any(late) else batcher)
-    if (gives := getattr(node, "gives", None)) not in (None, Batch):
-        raise SchemaError(
-            f"A loader takes Batch, but {type(node).__name__} gives {gives.__name__}. End with a Collate."
-        )
+    _check_batch_nodes(node)
     node = chains.in_workers(node, 1)
     depth = _PREFETCH if settings.prefetch is None else settings.prefetch
     root = Prefetch(node, depth) if settings.device is None else ToDevice(node, settings.device, depth)
@@ -100,6 +95,30 @@ def build(
     for name, values in (source_fingerprint or {}).items():
         known.sources[name].options.update(values)
     return Loader(root, batcher, chains, encoder, known, {} if kept is None else kept)
+
+
+def _settings_and_encoder(data: Any, options: dict[str, Any]) -> tuple[Options, Encoder | None]:
+    given = options.get("tokenizer")
+    if isinstance(data, Options):
+        settings = parse_options(type(data), values_of(data) | options)
+        # Their graph chose it: one for chats parses the template's special tokens, whatever holds for the data's.
+        if isinstance(given, Encoder):
+            return settings, given
+    else:
+        implied = {"special_tokens": given.special_tokens} if isinstance(given, Encoder) else {}
+        settings = parse_options(Options, {"data": data, **implied, **options})
+    return settings, None if settings.tokenizer is None else Encoder.of(settings)
+
+
+def _check_batch_nodes(last: BaseNode[Any]) -> None:
+    if (gives := getattr(last, "gives", None)) not in (None, Batch):
+        raise SchemaError(
+            f"A loader takes Batch, but {type(last).__name__} gives {gives.__name__}. End with a Collate."
+        )
+    for node in upstream(last):
+        if isinstance(node, Window):
+            name = type(node).__name__
+            raise SchemaError(f"{name} buffers, but a state leaves out the batch nodes. Put it in `rows` or `lane`.")
 
 
 def _check_epoch_size(options: Options, layout: Layout) -> None:

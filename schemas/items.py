@@ -141,7 +141,7 @@ class Documents(Item):
 
 @dataclass(slots=True)
 class Row(Item):
-    """What will be one row of a batch. Its arrays may be views of a block, so they are read-only."""
+    """What will be one row of a batch. Its arrays may be views of a block, so they must not be changed."""
 
     fields: InstanceOf[dict[str, Any]]
     """Unpadded arrays and other values by name. "id", if present, goes to `batch.info.ids`."""

@@ -11,7 +11,7 @@ from tokenloom import graphs, nodes
 from tokenloom.nodes.core.keys import permuted
 from tokenloom.nodes.core.workers import InWorkers, Pool
 from tokenloom.nodes.storage.reading import Reading
-from tokenloom.schemas import Documents, SchemaError
+from tokenloom.schemas import Documents, OptionError, SchemaError, StateError
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +139,62 @@ def test_a_graph_of_ones_own(path, encoder):
         "Reverse",
         "Batcher",
     ]
+
+
+def own_graph(path, encoder, length=32, batches=lambda steps: nodes.LabelPacked(steps, 32, 3), **options):
+    def rows(records, source):
+        return nodes.ConcatPack(nodes.Tokenize(records, encoder), length)
+
+    return graphs.build(path, tokenizer=encoder, batch_size=2, rows=rows, batches=batches, **options)
+
+
+@pytest.mark.parametrize(
+    ("length", "special_tokens", "cause"), [(16, "text", "row length"), (32, "parse", "special_tokens")]
+)
+def test_a_state_of_a_graph_of_ones_own_is_refused_by_another(path, encoder, length, special_tokens, cause):
+    with (
+        own_graph(path, encoder) as first,
+        own_graph(path, nodes.Encoder(tokenizer(), special_tokens), length) as other,
+    ):
+        next(iter(first))
+        with pytest.raises(StateError, match=cause):
+            other.load_state_dict(first.state_dict())
+            next(iter(other))
+
+
+class Shorten(nodes.EachRow):
+    def fields_of(self, row):
+        return row.fields | {"input_ids": row.fields["input_ids"][1:]}
+
+
+class Unlabelled(nodes.Collate):
+    def arrays(self, rows):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        (lambda steps: nodes.LabelPacked(nodes.Window(steps, 4), 32, 3), "Window buffers"),
+        (lambda steps: nodes.LabelPacked(steps, 16, 3), "32 tokens.*seq_len=16"),
+        (lambda steps: nodes.LabelPacked(Shorten(steps), 32, 3), '"pieces" add up'),
+        (Unlabelled, 'Unlabelled gives no "labels"'),
+    ],
+)
+def test_mistakes_in_batch_nodes_are_named(path, encoder, batches, message):
+    with pytest.raises(SchemaError, match=message):
+        next(iter(own_graph(path, encoder, batches=batches)))
+
+
+@pytest.mark.parametrize("option", [{"special_tokens": "parse"}, {"engine": "reference"}])
+def test_an_encoder_never_overrides_an_option(path, encoder, option):
+    (name,) = option
+    with pytest.raises(OptionError, match=f"{name}=.*its Encoder"):
+        graphs.pretrain(path, tokenizer=encoder, seq_len=8, batch_size=1, **option)
+    with pytest.raises(OptionError, match=f"{name}=.*its Encoder"):
+        own_graph(path, encoder, **option)
+    with pytest.raises(OptionError, match=f"{name}='ref'"):
+        nodes.Encoder(tokenizer(), **{name: "ref"})
 
 
 @pytest.mark.parametrize("size", [1, 2, 4096, 4097, 70_001])

@@ -11,6 +11,7 @@ from tokenloom.nodes.batch.each_row import has_failed
 from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.node import Map
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo
+from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row, Step
 
 
@@ -32,11 +33,16 @@ class Collate(Map[Step, Batch]):
         raise NotImplementedError
 
     def mask_fillers(self, arrays: dict[str, Any], fillers: list[int]) -> None:
-        arrays["labels"][fillers] = self.ignore_index
+        self._labels_in(arrays)[fillers] = self.ignore_index
 
     def count_targets(self, arrays: dict[str, Any]) -> int:
-        targets = arrays["labels"] != self.ignore_index
+        targets = self._labels_in(arrays) != self.ignore_index
         return int(np.count_nonzero(targets) - (np.count_nonzero(targets[..., 0]) if self.shifted_loss else 0))
+
+    def _labels_in(self, arrays: dict[str, Any]) -> Any:
+        if "labels" not in arrays:
+            raise SchemaError(f'{type(self).__name__} gives no "labels", so it needs mask_fillers and count_targets.')
+        return arrays["labels"]
 
     def metrics(self, step: Step) -> dict[str, float]:
         return {}

@@ -7,6 +7,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.batch.collate import Collate, padded
+from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.pretrain import PackedBatchOptions
 
@@ -40,7 +41,7 @@ class LabelPacked(Collate):
 
     def arrays(self, rows: list[Row]) -> dict[str, Any]:
         width, ignore = self._seq_len, self.ignore_index
-        ids = padded([row.fields["input_ids"] for row in rows], self._pad_id, width)
+        ids = padded([self._ids_of(row.fields) for row in rows], self._pad_id, width)
         labels = ids.copy()
         pieces: list[int] = []
         for number, row in enumerate(rows):
@@ -64,3 +65,11 @@ class LabelPacked(Collate):
         if self._shift_labels:
             batch["shift_labels"] = np.concatenate([labels[:, 1:], np.full((len(rows), 1), ignore)], axis=1)
         return batch
+
+    def _ids_of(self, fields: dict[str, Any]) -> Any:
+        ids = fields["input_ids"]
+        if len(ids) > self._seq_len:
+            raise SchemaError(f"A row has {len(ids)} tokens, but LabelPacked has seq_len={self._seq_len}.")
+        if self._isolate and sum(fields.get("pieces", ())) != len(ids):
+            raise SchemaError('LabelPacked needs a packed row, whose "pieces" add up to the length of its "input_ids".')
+        return ids

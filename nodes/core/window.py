@@ -54,8 +54,8 @@ class Window(Stage[In, Out]):
             found = self._fill()
             if not found or self._start != {**initial_state, "source": self._start["source"], "served": 0}:
                 raise StateError(
-                    "The data at the saved position is not what it was: a file's content, or a filter, transform or "
-                    "node of your own, has changed. Restore it, or start without the state."
+                    "The data at the saved position is not what it was: a file's content, or a filter, transform, "
+                    "row length or node of your own, has changed. Restore it, or start without the state."
                 )
             self._served = initial_state["served"]
 
@@ -95,7 +95,8 @@ class Window(Stage[In, Out]):
                 for end in {0, len(outputs) - 1}:
                     self.checked(outputs[end])
                 self._outputs, self._served = outputs, 0
-                self._start = {**start, "check": self.checksum(items)}
+                # A window of another size may gather the same items, and cut them elsewhere.
+                self._start = {**start, "check": self.checksum(items) + self.wanted}
                 return True
             wanted = self.wanted if used or last else wanted * 2
         return False

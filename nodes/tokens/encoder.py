@@ -17,15 +17,17 @@ from tokenloom.nodes.tokens.probes import probe_texts
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.options.parsing import parse_options
 
 
 class Encoder:
     """Wraps a hub name, a folder or a loaded tokenizer, which it never modifies. Threads may share it."""
 
     def __init__(self, tokenizer: Any, special_tokens: str = "text", engine: str = "auto") -> None:
+        parse_options(Options, {"data": None, "batch_size": 1, "special_tokens": special_tokens, "engine": engine})
         self.tokenizer = _load(tokenizer)
         """The transformers tokenizer, for its chat template and for decoding."""
-        self.parses_special = special_tokens == "parse"
+        self.special_tokens, self.parses_special = special_tokens, special_tokens == "parse"
         # A private copy of the loaded backend: it can differ from tokenizer.json, and keeps its last truncation.
         self.backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
@@ -49,9 +51,14 @@ class Encoder:
         """The encoder that a graph's options describe."""
         if options.tokenizer is None:
             raise OptionError("This graph needs a tokenizer. Pass a hub name, a folder or a loaded tokenizer.")
-        if isinstance(options.tokenizer, Encoder):
-            return options.tokenizer
-        return cls(options.tokenizer, options.special_tokens, options.engine)
+        encoder = options.tokenizer
+        if not isinstance(encoder, Encoder):
+            return cls(encoder, options.special_tokens, options.engine)
+        for name in ("special_tokens", "engine"):
+            wanted, made = getattr(options, name), getattr(encoder, name)
+            if wanted not in ("auto", made):
+                raise OptionError(f"The graph has {name}={wanted!r}, but its Encoder has {made!r}. Give both the same.")
+        return encoder
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """The texts' ids, with nothing added."""
