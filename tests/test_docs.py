@@ -1,12 +1,30 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 from helpers import ROOT, sentences, write_jsonl
 
+from tokenloom.nodes import Encoder
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_tokenizer_loaded_once():
+    """The pages name the same few again and again, and loading one takes longer than all else that they do."""
+    made, make = {}, Encoder.of
+
+    def once(options):
+        if not isinstance(options.tokenizer, str):
+            return make(options)
+        key = options.tokenizer, options.special_tokens, options.engine
+        return made.get(key) or made.setdefault(key, make(options))
+
+    with patch.object(Encoder, "of", once):
+        yield
 
 
 @pytest.mark.parametrize(
