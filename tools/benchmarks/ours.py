@@ -17,6 +17,7 @@ pretrain = partial(graphs.pretrain, seq_len=SEQ_LEN, batch_size=BATCH_SIZE)
 def import_tokenizers() -> None:
     """A graph imports them when it first needs one, but imports are no part of a start-up."""
     import_module("transformers.models.auto.tokenization_auto")
+    import_module("awkward")  # gigatoken's first call does.
 
 
 def steps_in(tokens: str) -> int:

@@ -24,7 +24,8 @@ def stream(data: str, tokenizer: str) -> Figures:
             ids = np.fromiter(chain.from_iterable(document + end for document in documents), np.int64)
             return {"input_ids": list(ids[: len(ids) - len(ids) % SEQ_LEN].reshape(-1, SEQ_LEN))}
 
-        records = load_dataset("json", data_files=f"{data}/*.jsonl.zst", split="train", streaming=True).shuffle(seed=0)
+        records = load_dataset("json", data_files=f"{data}/*.jsonl.zst", split="train", streaming=True)
+        records = records.select_columns("text").shuffle(seed=0)
         rows = records.map(pack, batched=True, input_columns="text", remove_columns="text")
         return DataLoader(rows, batch_size=BATCH_SIZE)
 
