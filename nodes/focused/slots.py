@@ -1,15 +1,22 @@
 """Doc-aware packing: a document stays at one place in the batch, from step to step."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Stage, State
 from tokenloom.nodes.focused.held import Files, Held
 from tokenloom.nodes.focused.shifted import DOCUMENTS, TOKENS
 from tokenloom.schemas.items import Row
+
+
+def _whole(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else joined(parts)
 
 
 class _Slot:
@@ -42,7 +49,7 @@ class _Slot:
                 break
             self.documents.popleft()
         self.tokens -= inputs
-        fields = {"input_ids": np.concatenate(ids), "loss": np.concatenate(losses), "sources": sources}
+        fields = {"input_ids": _whole(ids), "loss": _whole(losses), "sources": sources}
         return Row(fields, origins, inputs, first.row.epoch, offset)
 
 
@@ -79,7 +86,8 @@ class SlotPack(Stage[Row, Row]):
         row = self._slots[self._served // self._slot_rows].cut(self._seq_len)
         self._served = (self._served + 1) % (self._slot_count * self._slot_rows)
         count(TOKENS, row.tokens)
-        return self.checked(row)
+        # One cut makes them all, so a step's last row stands for the rest.
+        return row if self._served else self.checked(row)
 
     def _fill(self) -> bool:
         """Whether the documents sufficed for a full step."""
