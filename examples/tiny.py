@@ -5,6 +5,7 @@ on from its last checkpoint.
 """
 
 import argparse
+import gc
 from pathlib import Path
 
 import torch
@@ -54,3 +55,11 @@ def make_optimizer(model):
 def newest(folders):
     """Of folders named step-N, the one with the highest N, or None."""
     return max(folders, key=lambda folder: int(folder.name.removeprefix("step-")), default=None)
+
+
+def run(main):
+    """Frees the model before the process group: gloo can deadlock if a DDP model is the last to hold that."""
+    main()
+    gc.collect()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

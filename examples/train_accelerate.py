@@ -44,8 +44,7 @@ def main():
                 accelerator.print(f"step {step}: loss {loss.item():.4f}")
             if step == args.steps:
                 break
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main()
+    tiny.run(main)

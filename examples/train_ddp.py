@@ -60,8 +60,7 @@ def main():
             if step == args.steps:
                 break
     loader.close()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    tiny.run(main)

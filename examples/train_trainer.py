@@ -26,8 +26,7 @@ def main():
     loader = tiny.make_loader(args, settings.device)
     trainer = LoaderTrainer(tiny.make_model(args), args=settings, train_dataset=loader)
     trainer.train(resume_from_checkpoint=any(args.output.glob("checkpoint-*")))
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main()
+    tiny.run(main)
