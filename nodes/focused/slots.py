@@ -86,7 +86,7 @@ class SlotPack(Stage[Row, Row]):
         row = self._slots[self._served // self._slot_rows].cut(self._seq_len)
         self._served = (self._served + 1) % (self._slot_count * self._slot_rows)
         count(TOKENS, row.tokens)
-        # One cut makes them all, so a step's last row stands for the rest.
+        # The same code makes every row, so a step's last stands for the rest.
         return row if self._served else self.checked(row)
 
     def _fill(self) -> bool:
