@@ -40,7 +40,7 @@ def bench(target: Target, data: Any = None, *, seconds: float = 10.0, **options:
 
     figures = timed_pass(lambda: one_pass(loader_of(recipe)))
     figures["tokens"] = without_padding(figures, stats, stats["own_share"])
-    del figures["halfway_mib"], figures["modules_imported"]
+    del figures["halfway_mib"]
     with loader_of(recipe) as resumed:
         started = time.perf_counter()
         resumed.load_state_dict(state)

@@ -29,7 +29,7 @@ class ChatEncoder:
 
     def __init__(self, options: ChatOptions, placeholders: Collection[str] = ()) -> None:
         tokenizer = options.tokenizer
-        if isinstance(tokenizer, Encoder) and not tokenizer.parses_special:
+        if isinstance(tokenizer, Encoder) and tokenizer.special_tokens == "text":
             tokenizer = tokenizer.tokenizer
         self.encoder = Encoder.of(replace(options, tokenizer=tokenizer, special_tokens="parse"))
         self._template = Template(self.encoder.tokenizer, options)

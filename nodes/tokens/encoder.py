@@ -27,12 +27,12 @@ class Encoder:
         parse_options(Options, {"data": None, "batch_size": 1, "special_tokens": special_tokens, "engine": engine})
         self.tokenizer = _load(tokenizer)
         """The transformers tokenizer, for its chat template and for decoding."""
-        self.special_tokens, self.parses_special = special_tokens, special_tokens == "parse"
+        self.special_tokens = special_tokens
         # A private copy of the loaded backend: it can differ from tokenizer.json, and keeps its last truncation.
         self.backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.backend.encode_special_tokens = not self.parses_special
+        self.backend.encode_special_tokens = special_tokens == "text"
         self.bos_id: int | None = self.tokenizer.bos_token_id
         self.eos_id: int | None = self.tokenizer.eos_token_id
         self.pad_id: int | None = self.eos_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
@@ -109,7 +109,7 @@ class Encoder:
             return None, 'engine="reference" was asked for'
         probes = probe_texts(added_tokens)
         try:
-            fast = FastEngine(self.backend.to_str(), self.parses_special, self.vocab_size)
+            fast = FastEngine(self.backend.to_str(), self.special_tokens == "parse", self.vocab_size)
             ids, offsets = self._encode_fast(fast, probes)
         except (RuntimeError, ValueError) as error:
             return None, f"gigatoken does not serve this tokenizer: {error}"

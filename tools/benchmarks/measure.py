@@ -33,7 +33,7 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
     begun = time.perf_counter()
     batches = make()
     started, cpu = time.perf_counter(), cpu_seconds()
-    rows, tokens, first, peaks, modules = 0, 0, math.nan, [], len(sys.modules)
+    rows, tokens, first, peaks = 0, 0, math.nan, []
     for step, batch in enumerate(batches):
         if not step:
             first = time.perf_counter() - started
@@ -51,7 +51,6 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
         "startup_seconds": started - begun,
         "first_batch_seconds": first,
         "peak_mib": peak_mib(),
-        "modules_imported": len(sys.modules) - modules,
         "halfway_mib": peaks[len(peaks) // 2],
     }
 
