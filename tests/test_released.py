@@ -12,8 +12,9 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from helpers import change_stream
 from released import names
-from released.cases import CASES, new_encoders
-from released.data import PINS, write_all
+from released.cases import CASES, OF_BOTH_RELEASES, new_encoders
+from released.data import PINS, pinned, write_all
+from released.record import as_released
 from released.runs import GLOBAL_BATCH, after_resuming, digest_of, on_ranks
 
 from tokenloom.graphs.registry import GRAPHS
@@ -29,12 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:With lanes=")
 @pytest.fixture(scope="module")
 def maker(tmp_path_factory):
     folder, encoders = write_all(tmp_path_factory.mktemp("released")), new_encoders()
-    yield lambda name, **options: partial(CASES[name].loader, folder, encoders, **options)
+    yield lambda name, **options: partial(as_released(name, encoders["text"]).loader, folder, encoders, **options)
     shutil.rmtree(folder)
-
-
-def pinned(name):
-    return json.loads((PINS / "streams" / f"{name}.json").read_bytes())
 
 
 def run_of(maker, name):
@@ -45,15 +42,22 @@ def test_every_graph_is_pinned():
     assert {case.graph for case in CASES.values()} == {*GRAPHS, "build"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", OF_BOTH_RELEASES)
 def test_a_whole_run(maker, name):
-    assert run_of(maker, name) == pinned(name)["run"]
+    assert run_of(maker, name) == pinned(1, name)["run"]
+
+
+@pytest.mark.parametrize("name", OF_BOTH_RELEASES)
+def test_states_from_four_ranks_resume_on_two(maker, name):
+    for resume, threads in zip(pinned(1, name)["resumes"], (NO_THREADS, {}), strict=True):
+        assert after_resuming(maker(name, **threads), resume["state"]) == resume["batches"]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_states_from_four_ranks_resume_on_two(maker, name):
-    for resume, threads in zip(pinned(name)["resumes"], (NO_THREADS, {}), strict=True):
-        assert after_resuming(maker(name, **threads), resume["state"]) == resume["batches"]
+def test_the_second_release(maker, name):
+    assert digest_of(maker(name, **NO_THREADS)(batch_size=GLOBAL_BATCH), CASES[name].steps) == pinned(2, name)["run"]
+    for resume in pinned(2, name)["resumes"]:
+        assert after_resuming(maker(name), resume["state"]) == resume["batches"]
 
 
 CAUGHT_BY = {
@@ -88,17 +92,17 @@ def test_changing_a_constant_of_the_stream_fails_a_pin(maker, monkeypatch, const
 
 
 def holds(maker, name):
-    resume = pinned(name)["resumes"][1]
+    resume = pinned(1, name)["resumes"][1]
     try:
         resumes = after_resuming(maker(name, **NO_THREADS), resume["state"]) == resume["batches"]
     except StateError:
         return False
-    return resumes and run_of(maker, name) == pinned(name)["run"]
+    return resumes and run_of(maker, name) == pinned(1, name)["run"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint(maker):
-    expected = pinned("mix")["resumes"][1]
+    expected = pinned(1, "mix")["resumes"][1]
     for loader, digest in zip(on_ranks(maker("mix"), 2), expected["batches"], strict=True):
         dcp.load({"loader": loader}, checkpoint_id=PINS / "distributed")
         assert digest_of(loader, 2) == digest

@@ -1,1 +1,1 @@
-"""What the first release gave, on data that is made from a seed. tests/test_released.py compares against it."""
+"""What each release gave and stored, on data that is made from a seed. test_released.py and test_upgrade.py use it."""

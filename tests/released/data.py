@@ -9,7 +9,7 @@ import json
 import lzma
 import struct
 from hashlib import shake_128
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import zstandard
@@ -18,7 +18,17 @@ from writers import write_mds, write_megatron
 
 PINS = ROOT / "tests" / "formats" / "released"
 EOS = 2
+TRAINING, HELD_OUT = range(2000), range(5000, 5600)
 _SKIPPABLE_FRAME = 0x184D2A50
+
+
+def path_of(release, name):
+    return PINS / (f"streams/{name}.json" if release == 1 else f"streams-v2/{name}.json.xz")
+
+
+def pinned(release, name):
+    content = path_of(release, name).read_bytes()
+    return json.loads(content if release == 1 else lzma.decompress(content))
 
 
 def numbers(seed, count, low, high):
@@ -113,6 +123,13 @@ def _json_files():
     yield "small.jsonl", lines(documents("small", 20, 10))
 
 
+def _mixed_files():
+    for kilobytes in (200, 300, 500, 700, 1500):
+        yield f"sized/{kilobytes}.jsonl", lines(documents(f"sized{kilobytes}", kilobytes // 5, 4800))
+    for name in ("books/new/0", "books/new/1", "books/old/0", "web/0"):
+        yield f"nested/{name}.jsonl", lines(documents(name, 300, 500))
+
+
 def _task_files():
     yield "chats.jsonl", lines(chats("chats", 4700))
     yield "chats.jsonl.zst", zstd_of_size(lines(chats("few", 900, 3000)), 90_000)
@@ -129,6 +146,32 @@ def _task_files():
     for record in clips:
         record["messages"][0]["content"] += " <sound>"
     yield "clips.jsonl", lines(record | {"sounds": [f"{record['id']}.wav"]} for record in clips)
+
+
+def marked(numbers):
+    """Texts that each name their record, so that a test can tell which were trained on."""
+    return [f"#{number};{text}" for number, text in zip(numbers, texts("marked", len(numbers), 4), strict=True)]
+
+
+def _padded(numbers):
+    return [{"text": text, "meta": "x" * 1500} for text in marked(numbers)]
+
+
+def _marked_chats():
+    for number, text in zip(TRAINING, marked(TRAINING), strict=True):
+        history = {"history": [["stone", "maple"]]} if number % 3 == 0 else {}
+        yield {"instruction": text, "output": "river", "label": number % 5 > 0, **history, "meta": "x" * 1500}
+
+
+def _dirty_files():
+    padded = _padded(TRAINING)
+    yield "dirty/empty.jsonl", lines(one for record in padded for one in (record, {"text": ""}))
+    yield "dirty/splits/train.jsonl", lines(padded)
+    yield "dirty/splits/test.jsonl", lines(_padded(HELD_OUT))
+    yield "dirty/chats.jsonl", lines(_marked_chats())
+    yield "dirty/spaced.csv", "".join(["meta, text\n", *(f"{one['meta']}, {one['text']}\n" for one in padded)]).encode()
+    yield "dirty/cr/mac.txt", "\r".join(marked(TRAINING[:600])).encode()
+    yield "dirty/cr/unix.txt", "\n".join(marked(TRAINING[600:])).encode()
 
 
 def _token_files():
@@ -172,7 +215,9 @@ def _write_large_megatron(prefix):
 
 
 def write_all(folder):
-    for name, content in (*_text_files(), *_json_files(), *_task_files(), *_token_files()):
+    for name, content in chain(
+        _text_files(), _json_files(), _mixed_files(), _task_files(), _dirty_files(), _token_files()
+    ):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     for path in (PINS / "data").iterdir():
@@ -181,6 +226,8 @@ def write_all(folder):
         (folder / (path.stem if packed else path.name)).write_bytes(content)
     write_mds(folder / "mds", documents("mds", 1500), shard_rows=400)
     _write_compressed_mds(folder / "mds_zstd", documents("mds_zstd", 1500), 75, 12_000)
+    write_mds(folder / "dirty/indexed_splits/train", _padded(TRAINING), shard_rows=400)
+    write_mds(folder / "dirty/indexed_splits/test", _padded(HELD_OUT), shard_rows=400)
     _write_windows(folder)
     write_megatron(folder / "megatron", token_runs("megatron", 5000, 400))
     _write_large_megatron(folder / "megatron_large")

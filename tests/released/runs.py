@@ -1,10 +1,12 @@
 """Running a pinned case, in the same way for the record and for the test."""
 
 import json
+import re
 from hashlib import sha256
 from itertools import chain, islice, repeat
 
 import torch
+from helpers import tokenizer
 
 GLOBAL_BATCH = 48
 SAVED_ON, RESUMED_ON, STEPS_AFTER = 4, 2, 2
@@ -44,3 +46,18 @@ def after_resuming(make, state):
         loader.load_state_dict(state)
         digests.append(digest_of(loader, STEPS_AFTER))
     return digests
+
+
+class Trained:
+    """The numbers of the marked records in some batches. A mark may be cut between two rows, so their ends are kept."""
+
+    def __init__(self, by_slot, ends=None):
+        self.numbers, self.ends, self._by_slot = [], dict(ends or {}), by_slot
+
+    def add(self, batch):
+        for slot, ids in enumerate(batch["input_tokens" if self._by_slot else "input_ids"].tolist()):
+            if not batch.info.filler[slot]:
+                key = str(slot * self._by_slot)
+                text = self.ends.get(key, "") + tokenizer().decode(ids)
+                self.numbers += map(int, re.findall(r"#(\d+);", text))
+                self.ends[key] = "".join(re.findall(r"#\d*$", text))
