@@ -1,10 +1,10 @@
 """From a blueprint to its nodes. It lists the files, and reads no more than the steps need to know of them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from inspect import Parameter
-from typing import Any
+from typing import Any, Literal
 
 from torchdata.nodes import BaseNode
 
@@ -12,7 +12,6 @@ from tokenloom.graphs.batch_nodes import check_batch_nodes, target_counter
 from tokenloom.graphs.blueprint import Blueprint
 from tokenloom.graphs.chains import Chains
 from tokenloom.graphs.columns import check_columns
-from tokenloom.graphs.hooks import Hook
 from tokenloom.graphs.lanes import LaneMaker
 from tokenloom.graphs.plan.costs import cost_warnings
 from tokenloom.graphs.prepared import warn_of_another_tokenizer
@@ -35,9 +34,9 @@ from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.weights import Schedule
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.state import Fingerprint, SourcePrint
-from tokenloom.schemas.stream import VersionNumber
 
 _PREFETCH = 8
 
@@ -53,7 +52,7 @@ class Assembly:
     """The keywords that the steps have, by name, from which a tool can tell how to read a batch."""
 
     def __post_init__(self) -> None:
-        self._own_spans = {name: source.reading.span for name, source in self.chains.sources.items()}
+        self._own_spans = {name: source.reading.record_tokens for name, source in self.chains.sources.items()}
         self.cut_sources_as({})
 
     def cut_sources_as(self, saved: Mapping[str, SourcePrint]) -> None:
@@ -62,7 +61,7 @@ class Assembly:
         maker.fit = maker.fit_for({name: one.shares for name, one in saved.items() if one.shares})
         for name, source in self.chains.sources.items():
             span = (saved[name].span if name in saved else None) or self._own_spans[name]
-            if span != source.reading.span:
+            if span != source.reading.record_tokens:
                 source.reading, source.holdout_ends = replace(source.reading, span=span), {}
             own = self.fingerprint.sources[name]
             own.shares, own.span = maker.fit.shares[name], span
@@ -78,13 +77,17 @@ class Assembly:
             source.pieces.close(patient)
 
 
-def assemble(blueprint: Blueprint, stream_version: VersionNumber) -> Assembly:
-    options = replace(blueprint.options, stream_version=stream_version)
+def assemble(blueprint: Blueprint, geometry: Geometry = GEOMETRY, whole_folders: Collection[str] = ()) -> Assembly:
+    """`whole_folders` names the sources that began with the files of all their splits."""
+    options = blueprint.options
     stages = blueprint.stages(options)
     mix = source_options(options)
     weights = {name: weight for name, (_, weight) in mix.items() if weight is not None}
-    sources = {name: Source(name, own, weight.points[0][1] if weight else None) for name, (own, weight) in mix.items()}
-    chains, trials = _chains_of(blueprint, options, stages, sources)
+    sources = {
+        name: Source(name, own, weight.points[0][1] if weight else None, None, geometry, name in whole_folders)
+        for name, (own, weight) in mix.items()
+    }
+    chains, trials = _chains_of(blueprint, geometry, stages, sources)
     settings = _settings(stages, chains.supply)
     maker = LaneMaker(chains, weights, _budget(chains, weights, settings))
     batcher = Batcher(maker.lanes, chains.layout, chains.epochs, maker.budget)
@@ -94,13 +97,13 @@ def assemble(blueprint: Blueprint, stream_version: VersionNumber) -> Assembly:
     node: BaseNode[Any] = FetchRows(batcher, chains.sources) if any(late) else batcher
     for step in stages.batch:
         node = chains.joined(node, [step])
-        trials += [] if isinstance(step, Hook) else [node]
+        trials.append(node)
     check_batch_nodes(node)
     chains.targets_in = target_counter(node, [step for step in stages.batch if step in options.steps])
     node = chains.in_workers(node, 1)
     depth = _PREFETCH if options.prefetch is None else options.prefetch
     root = Prefetch(node, depth) if options.device is None else ToDevice(node, options.device, depth)
-    fingerprint = fingerprint_of(options, chains.sources, blueprint.encoder, _declared(trials, "fingerprint"))
+    fingerprint = fingerprint_of(options, geometry, chains.sources, blueprint.encoder, _declared(trials, "fingerprint"))
     if added := [described(step) for stage in stages for step in stage if step in options.steps]:
         fingerprint.options["steps"] = added
     for trial in trials:
@@ -138,13 +141,15 @@ def _budget(chains: Chains, weights: Mapping[str, Schedule], settings: Mapping[s
 
 
 def _chains_of(
-    blueprint: Blueprint, options: Options, stages: Stages, sources: dict[str, Source[Options]]
+    blueprint: Blueprint, geometry: Geometry, stages: Stages, sources: dict[str, Source[Options]]
 ) -> tuple[Chains, list[Any]]:
     """They come with a trial node of each step before the batcher."""
-    layout = Layout(options.batch_size, *rank_of(options), options.lane_count)
+    options = blueprint.options
+    layout = Layout(options.batch_size, *rank_of(options), options.lane_count(geometry))
     if blueprint.encoder:
         warn_of_another_tokenizer((file for source in sources.values() for file in source.files), blueprint.encoder)
     of_the_loader = {"kept": blueprint.kept, "sources": sources, "global_batch": layout.global_batch}
+    of_the_loader |= {"geometry": geometry, "lanes": layout.lanes}
     supply, routes = Supply(options, blueprint.encoder, of_the_loader), {}
     trials: list[Any] = []
     required = () if blueprint.recipe["graph"] == "build" else options.steps
@@ -164,9 +169,8 @@ def _chains_of(
     epochs = Epochs(not (options.repeat or weighted), options.epoch_size, options.drop_last)
     pool, policy = Pool(worker_count(options)), Policy(options.on_error, options.max_errors)
     by_tokens = any(getattr(trial, "weighs_tokens", False) for trial in trials)
-    chains = Chains(
-        options, sources, layout, epochs, pool, policy, supply, routes, stages.lane, "tokens" if by_tokens else "rows"
-    )
+    mix_by: Literal["rows", "tokens"] = "tokens" if by_tokens else "rows"
+    chains = Chains(options, geometry, sources, layout, epochs, pool, policy, supply, routes, stages.lane, mix_by)
     of_the_loader |= {"records_of": chains.records_of, "rows_of": chains.rows_of}
     of_the_loader["rows_at"] = chains.rows_at if chains.can_make_rows_again else None
     return chains, trials

@@ -17,7 +17,6 @@ from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.stream.batcher import NO_STATE, Batcher
-from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.plain import plain
@@ -27,9 +26,6 @@ _REMEDY = "Work it out from the step's number or with nodes.random_for, or do it
 
 
 def check_batch_nodes(last: BaseNode[Any]) -> None:
-    if (gives := getattr(last, "gives", None)) not in (None, Batch):
-        name = type(last).__name__
-        raise SchemaError(f"A loader takes Batch, but {name} gives {gives.__name__}. End with a Collate.")
     for node in upstream(last):
         name = type(node).__name__
         if isinstance(node, Window):

@@ -12,7 +12,7 @@ from tokenloom.schemas.options.common import Options
 
 @dataclass(frozen=True)
 class Blueprint:
-    """It holds nothing that depends on the stream's version, so a loader can be made again for a state's."""
+    """It holds nothing that a state brings, so a loader can be made again for one."""
 
     recipe: Mapping[str, Any]
     """The call that it stands for."""
@@ -20,12 +20,11 @@ class Blueprint:
     encoder: Encoder | None
     own_steps: Callable[[Any], list[GraphStep]] = lambda options: []
     """A prebuilt graph's, from its options or a source's."""
-    hooks: tuple[GraphStep, ...] = ()
     kept: dict[str, Any] = field(default_factory=dict)
     """JSON values that steps work out once, and that the state saves."""
 
     def stages(self, options: Options) -> Stages:
-        return placed(self.own_steps(options), [*self.hooks, *self.options.steps])
+        return placed(self.own_steps(options), self.options.steps)
 
 
 def reads_chats(steps: list[GraphStep]) -> bool:

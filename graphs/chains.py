@@ -11,7 +11,6 @@ from torchdata.nodes import BaseNode
 
 from tokenloom import nodes
 from tokenloom.graphs.buffers import Buffers, buffers_of
-from tokenloom.graphs.hooks import Hook
 from tokenloom.graphs.routes import Route
 from tokenloom.graphs.supply import Supply
 from tokenloom.nodes.core.causes import no_rows
@@ -26,18 +25,17 @@ from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.one_record import record_at
 from tokenloom.nodes.io.sources.passes import one_epoch
-from tokenloom.nodes.io.sources.records import records_of
+from tokenloom.nodes.io.sources.records import records_of, without_left_out
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.sources.whole import node_of, whole_of
 from tokenloom.nodes.stream.layout import Epochs, Layout
 from tokenloom.nodes.stream.repeat import Repeat
 from tokenloom.nodes.stream.replay import Replay
-from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.common import Options
-from tokenloom.schemas.stream import LATEST
 
 Chain = TypeVar("Chain", bound=BaseNode[Any])
 
@@ -47,6 +45,7 @@ class Chains:
     """What the chains of one loader have in common. Making one reads nothing."""
 
     options: Options
+    geometry: Geometry
     sources: dict[str, Source[Any]]
     layout: Layout
     epochs: Epochs
@@ -66,22 +65,19 @@ class Chains:
 
     def of_share(self, source: Source[Options], share: LaneId, epoch: int, window: int) -> BaseNode[Row]:
         """That epoch's rows or, if the sources repeat by themselves, those of all epochs."""
-        buffers, steps = buffers_of(self.options, window, share.of), self.routes[source.name].steps
+        buffers, steps = buffers_of(self.options, self.geometry, window, share.of), self.routes[source.name].steps
         make_epoch = partial(self._one_epoch, source, share, buffers)
         if self.epochs.rewind:
             node = self.through(source, make_epoch(epoch), steps)
         elif source.size <= buffers.held_bytes and source.options.passes == 1 and not self.fetches_late(source):
             node = self._from_memory(source, make_epoch, buffers)
         else:
-            node = self.through(source, Repeat(make_epoch, partial(self._ensure_rows, source)), steps)
-        gives = getattr(node, "gives", None)
-        if gives not in (None, Row):
-            raise SchemaError(f"Mix takes Row, but {type(node).__name__} gives {gives.__name__}. End with a packer.")
+            node = self.through(source, Repeat(make_epoch, partial(self._ensure_rows, source, buffers)), steps)
         return self._in_shared_workers(node)
 
     def through(self, source: Source[Options], raw: BaseNode[Any], steps: Iterable[GraphStep]) -> BaseNode[Any]:
         """`raw` gives the source's records as stored, or their places."""
-        return self.joined(raw if self.fetches_late(source) else records_of(source, raw), steps, source)
+        return self.joined((without_left_out if self.fetches_late(source) else records_of)(source, raw), steps, source)
 
     def joined(
         self,
@@ -110,16 +106,11 @@ class Chains:
         """Whether a row that reaches the steps after the mix depends on nothing but its own record."""
         steps = [*(step for route in self.routes.values() for step in route.steps), *self.lane_steps]
         before = takewhile(lambda step: step.node is not nodes.SlotPack, steps)
-        return all(
-            step.name == "build"
-            if isinstance(step, Hook)
-            else step not in self.lane_steps and issubclass(step.node, Map | nodes.AsRows)
-            for step in before
-        )
+        return all(step not in self.lane_steps and issubclass(step.node, Map | nodes.AsRows) for step in before)
 
     def fetches_late(self, source: Source[Options]) -> bool:
         """Whether nothing looks at its records before a rank has chosen its own."""
-        looks = source.options.changes_records or not all(isinstance(step, Hook) for step in self.lane_steps)
+        looks = source.options.changes_records or self.lane_steps
         return self.routes[source.name].only_fetches and source.has_index and not looks
 
     def with_checks(self, chain: Chain) -> Chain:
@@ -145,8 +136,8 @@ class Chains:
         records = one_epoch(lambda number: Interleave(source, number, share, *reading), source, epoch)
         if not self.options.shuffle:
             return records
-        key, version = key_of(self.options.seed, "records", source.name, lane.number), self.options.stream_version
-        return Shuffle(records, buffers.window, key, block_bytes=buffers.block_bytes, stream_version=version or LATEST)
+        key = key_of(self.options.seed, "records", source.name, lane.number)
+        return Shuffle(records, buffers.window, key, block_bytes=buffers.block_bytes, geometry=self.geometry)
 
     def _from_memory(
         self, source: Source[Options], make_epoch: Callable[[int], BaseNode[Any]], buffers: Buffers
@@ -163,29 +154,24 @@ class Chains:
                 whole = whole_of(source, buffers.held_bytes) if epoch == 1 else None
                 if whole is None:
                     return self._in_shared_workers(prepared(make_epoch(epoch)))
-                self._ensure_rows(source)
+                self._ensure_rows(source, buffers)
                 held = next(prepared(node_of([whole.records])))
-            blocks = math.ceil(max(1, whole.size) / (buffers.block_bytes or 1))
+            blocks = math.ceil(max(1, whole.size) / buffers.block_bytes)
             return Replay(held, whole.records.origins, blocks, source.shuffle_key("replay"), ledger.counts)
 
-        epochs = Repeat(from_epoch, partial(self._ensure_rows, source))
+        epochs = Repeat(from_epoch, partial(self._ensure_rows, source, buffers))
         return self.joined(epochs, steps[len(once) :], source) if once else self.through(source, epochs, steps)
 
-    def _ensure_rows(self, source: Source[Options]) -> None:
+    def _ensure_rows(self, source: Source[Options], buffers: Buffers) -> None:
         """A lane's share of an epoch may be empty by chance, so only a look at the whole source can stop a spin."""
         if source.name not in self._known_to_give_rows:
             with uncounted() as ledger:
-                raw = self._one_epoch(source, LaneId(), Buffers(1), 0)
+                raw = self._one_epoch(source, LaneId(), buffers._replace(window=1), 0)
                 if next(self.through(source, raw, self.routes[source.name].steps), None) is None:
                     raise no_rows(f"Source {source.name!r}", ledger.counts)
             self._known_to_give_rows.add(source.name)
 
 
 def _up_to_documents(steps: Sequence[GraphStep]) -> Sequence[GraphStep]:
-    """The first steps, if they give the same documents in every epoch. A subclass or a user's step may not."""
-    for place, step in enumerate(steps):
-        if step.node in (nodes.Tokenize, nodes.TokenizeFields, nodes.EncodeChats):
-            return steps[: place + 1]
-        if not (isinstance(step, Hook) and step.name == "build"):
-            break
-    return []
+    """The first step, if it gives the same documents in every epoch. A subclass or a user's step may not."""
+    return steps[:1] if steps[0].node in (nodes.Tokenize, nodes.TokenizeFields, nodes.EncodeChats) else []

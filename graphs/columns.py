@@ -32,7 +32,8 @@ def in_their_names(reading: Reading, source: Source[Any]) -> Reading:
     def theirs(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(field for name in names for field in (top_level(columns[name]) if name in columns else [name]))
 
-    return replace(reading, fields=tuple(dict.fromkeys(theirs(reading.fields))), optional=theirs(reading.optional))
+    fields, main = tuple(dict.fromkeys(theirs(reading.fields))), reading.main and theirs(reading.main)
+    return replace(reading, fields=fields, main=main, optional=theirs(reading.optional))
 
 
 def check_columns(source: Source[Any]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenloom.schemas.stream import Fitting
+from tokenloom.schemas.geometry import Geometry
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Fit:
         return self.strands or self.shares[name]
 
 
-def fit_to_weights(sizes: Mapping[str, float], lanes: int, known: Mapping[str, int], fitting: Fitting) -> Fit:
+def fit_to_weights(sizes: Mapping[str, float], lanes: int, known: Mapping[str, int], geometry: Geometry) -> Fit:
     """A source that is `known` from a state keeps its number of shares."""
     return Fit(
-        {name: known.get(name) or _divisors(lanes, size / fitting.share_bytes)[0] for name, size in sizes.items()}
+        {name: known.get(name) or _divisors(lanes, size / geometry.share_bytes)[0] for name, size in sizes.items()}
     )
 
 
-def fit_to_union(sizes: Mapping[str, float], lanes: int, known: Mapping[str, int], fitting: Fitting) -> Fit:
+def fit_to_union(sizes: Mapping[str, float], lanes: int, known: Mapping[str, int], geometry: Geometry) -> Fit:
     """Strands must be of one length, so a source is left out of some only where its shares are a small part of one."""
     total = sum(sizes.values())
-    wanted = _divisors(lanes, total / fitting.share_bytes)[0]
+    wanted = _divisors(lanes, total / geometry.share_bytes)[0]
     # Beside few others a source can have finer shares, which cost little memory and let the strands drift less.
-    per_strand = fitting.shares_per_strand * (1 if len(sizes) > fitting.shares_per_strand else 4)
-    aim, counts = max(fitting.least_union_share_bytes, total / wanted / per_strand), _divisors(lanes, wanted)[::-1]
+    per_strand = geometry.shares_per_strand * (1 if len(sizes) > geometry.shares_per_strand else 4)
+    aim, counts = max(geometry.least_union_share_bytes, total / wanted / per_strand), _divisors(lanes, wanted)[::-1]
     shares = {
         name: known.get(name) or next((count for count in counts if size / count < 2 * aim), wanted)
         for name, size in sizes.items()

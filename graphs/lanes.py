@@ -8,7 +8,6 @@ from math import gcd
 from tokenloom.graphs.buffers import windows_of
 from tokenloom.graphs.chains import Chains
 from tokenloom.graphs.fit import Fit, fit_to_union, fit_to_weights
-from tokenloom.nodes.core.ledger import tell_of_later_version
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.stream.batcher import Lanes
 from tokenloom.nodes.stream.cursor import Cursor
@@ -21,7 +20,6 @@ from tokenloom.nodes.stream.progress import Progress, no_progress
 from tokenloom.nodes.stream.tally import Tally
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
-from tokenloom.schemas.stream import Fitting
 
 
 @dataclass
@@ -46,10 +44,6 @@ class LaneMaker:
     @property
     def shares_feeds(self) -> bool:
         """Lanes can share a feed only if they draw one row for each global row, and in that order."""
-        return self._lanes_keep_step and self.chains.options.stream.fitting is not None
-
-    @property
-    def _lanes_keep_step(self) -> bool:
         return self.chains.mix_by == "rows" and not self.chains.lane_steps and self.chains.layout.together == 1
 
     @property
@@ -64,14 +58,14 @@ class LaneMaker:
         return dict(zip(self.weights, shares_at(self.weights, [0])[:, 0].tolist(), strict=True))
 
     def fit_for(self, known: Mapping[str, int]) -> Fit:
-        lanes, fitting = self.chains.layout.lanes, self.chains.options.stream.fitting
-        if fitting is None or not self.shares_feeds:
+        lanes = self.chains.layout.lanes
+        if not self.shares_feeds:
             return Fit(dict.fromkeys(self.chains.sources, lanes), None if self.by_rows else lanes)
-        return (fit_to_weights if self.weights else fit_to_union)(self.sizes, lanes, known, fitting)
+        return (fit_to_weights if self.weights else fit_to_union)(self.sizes, lanes, known, self.chains.geometry)
 
     def lanes(self, start: Progress) -> Lanes:
         chains, fit, layout = self.chains, self.fit, self.chains.layout
-        windows = windows_of(chains.options, self.first_weights, fit)
+        windows = windows_of(chains.options, chains.geometry, self.first_weights, fit)
         cursor = partial(self._cursor, windows, start["epoch"] if chains.epochs.rewind else 0)
         names = list(chains.sources)
         counts = [fit.feeds_of(name) for name in (names if self.by_rows else names[:1])]
@@ -112,23 +106,19 @@ class LaneMaker:
             return Turns(cursors, {name: one.points[0][1] for name, one in self.weights.items()}, "tokens", False)
         parts = {name: size * self.fit.feeds_of(name) / self.fit.shares[name] for name, size in self.sizes.items()}
         rule: Rule = "union" if options.shuffle else "in_order"
-        return Turns(cursors, parts, rule, options.stream.fitting is not None and not self.chains.epochs.rewind)
+        return Turns(cursors, parts, rule, self.chains.geometry.union_looks_ahead and not self.chains.epochs.rewind)
 
     def _cursor(self, windows: Mapping[str, int], epoch: int, name: str, number: int) -> Cursor:
         chains, source, share = self.chains, self.chains.sources[name], LaneId(number, self.fit.shares[name])
         in_a_mix = len(chains.sources) > 1 and not chains.epochs.rewind
-        crowded = in_a_mix and share.of > 1 and not self.shares_feeds and source.size < Fitting.share_bytes
+        crowded = in_a_mix and share.of > 1 and not self.shares_feeds and source.size < chains.geometry.share_bytes
         on_repeat = partial(self._tell_of_crowding, name) if crowded else None
         most = source.options.max_epochs if self.keeps_limits else None
         limit = EpochLimit(name, chains.policy, most, source.options.passes, in_a_mix, on_repeat)
         return Cursor(name, number, partial(chains.of_share, source, share, epoch), windows[name], epoch, limit)
 
     def _tell_of_crowding(self, name: str) -> None:
-        if self._lanes_keep_step:
-            return tell_of_later_version(
-                f"a source as small as {name!r} is not in every lane, which repeats it unevenly"
-            )
-        return self.chains.policy.tell(
+        self.chains.policy.tell(
             f"lanes of {name}",
             f"Source {name!r} is small, and this graph has it in every lane, which repeats it unevenly. Start the run "
             "with lanes=1 for even repeats.",

@@ -21,7 +21,7 @@ def known_steps(maker: LaneMaker, progress: Progress) -> int | None:
     if not chains.epochs.rewind:
         return None if size is None else _steps(chains, size)
     if not chains.lane_steps and all(chains.fetches_late(one) and not one.options.passes % 1 for one in sources):
-        return _steps(chains, sum(source.index.rows * int(source.options.passes) for source in sources))
+        return _steps(chains, sum(source.index.rows_used * int(source.options.passes) for source in sources))
     return None
 
 

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
-from typing import Any, Generic, NoReturn, Self, cast
+from typing import Any, Generic, NoReturn, Self
 
 import torch
 from torchdata.nodes import BaseNode
@@ -13,14 +13,13 @@ from typing_extensions import TypeVar
 
 from tokenloom.graphs.assembly import Assembly, assemble
 from tokenloom.graphs.blueprint import Blueprint
-from tokenloom.graphs.later_versions import warn_of_later_versions
 from tokenloom.graphs.length import count_steps, known_steps
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.plan.course import check_max_epochs
 from tokenloom.graphs.plan.report import plan_of
 from tokenloom.graphs.ranks import check_rank
 from tokenloom.graphs.state.resume import resumed
-from tokenloom.graphs.state.saved import read_header, write_state
+from tokenloom.graphs.state.saved import write_state
 from tokenloom.graphs.state.stats import stats_of
 from tokenloom.graphs.tree import tree_of
 from tokenloom.nodes.core.causes import no_rows
@@ -33,7 +32,6 @@ from tokenloom.schemas.checks import check_item
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.items import Step
 from tokenloom.schemas.state import Fingerprint, SourcePrint
-from tokenloom.schemas.stream import LATEST, VersionNumber
 
 BatchT = TypeVar("BatchT", default=Batch, covariant=True)
 _NO_BATCH = object()
@@ -60,7 +58,7 @@ class Loader(Generic[BatchT]):
         self._finalizer: weakref.finalize[Any, Any] | None = None
         """Only while it runs. It holds the nodes, whose stored errors lead back here through their frames."""
         self._checked_limits = self._half_loaded = False
-        self._adopt(assemble(blueprint, blueprint.options.stream_version or LATEST))
+        self._adopt(assemble(blueprint))
         self.rewind()
 
     def _adopt(self, assembly: Assembly) -> None:
@@ -68,8 +66,6 @@ class Loader(Generic[BatchT]):
         self.options, self.sources, self.layout = self._chains.options, self._chains.sources, self._chains.layout
         self.finite = self._chains.epochs.finite
         self._tree, self._ledger = tree_of(assembly.root, assembly.lane_maker.only_lane()), Ledger(self._chains.policy)
-        with self._ledger:
-            warn_of_later_versions(self._chains)
 
     def __iter__(self) -> Iterator[BatchT]:
         self._ending_epoch = False
@@ -95,15 +91,12 @@ class Loader(Generic[BatchT]):
     def state_dict(self) -> dict[str, str]:
         """The position after the last batch handed out, for this rank's lanes."""
         self._refuse_if_half_loaded()
-        version = self.options.stream_version or LATEST
-        return write_state(self._progress, self.layout.lanes, self._fingerprint(), self.blueprint.kept, version)
+        geometry, kept = self._chains.geometry, self.blueprint.kept
+        return write_state(self._progress, self.layout.lanes, self._fingerprint(), kept, geometry)
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""
-        header = read_header(state_dict)
-        assembly = self._assembly_for(cast(VersionNumber, header.stream_version))
-        progress, saved = resumed(assembly, state_dict)
-        self._restart(assembly, progress, saved, header.kept, loaded=True)
+        self._restart(*resumed(self.blueprint, self.assembly, state_dict), loaded=True)
 
     def verify(self) -> None:
         """Rebuild every cursor of a loaded position now, and raise a StateError if the data there has changed."""
@@ -191,16 +184,6 @@ class Loader(Generic[BatchT]):
     def _fingerprint(self) -> Fingerprint:
         own = self.assembly.fingerprint
         return own.model_copy(update={"sources": {**own.sources, **self._retired}})
-
-    def _assembly_for(self, stream_version: VersionNumber) -> Assembly:
-        if stream_version == self.options.stream_version:
-            return self.assembly
-        if (named := self.blueprint.options.stream_version) is not None:
-            raise StateError(
-                f"The state does not fit this loader: stream_version was {stream_version} and is {named}. Leave that "
-                "option out, and the loader takes the state's."
-            )
-        return assemble(self.blueprint, stream_version)
 
     def _stop(self, patient: bool) -> None:
         self._running_in = None

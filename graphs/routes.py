@@ -6,7 +6,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tokenloom.graphs.columns import in_their_names
-from tokenloom.graphs.hooks import Hook
 from tokenloom.nodes.core.graph_step import GraphStep
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.reading import Reading
@@ -30,23 +29,23 @@ class Route(NamedTuple):
 
     @property
     def only_fetches(self) -> bool:
-        return self.record_tokens is not None and all(
-            isinstance(step, Hook) for step in self.steps if step.node is not AsRows
-        )
+        return self.record_tokens is not None and all(step.node is AsRows for step in self.steps)
 
 
 def reading_for(source: Source[Any], trials: Trials) -> Reading:
     """Only the fields that the steps list are decoded, unless one of them, or a user's function, may look at any."""
     needs = {step: getattr(node, "reading", None) for step, node in trials.items()}
     listed: list[Reading] = [reading for reading in needs.values() if reading]
-    unlisted = any(Records in step.takes for step, reading in needs.items() if reading is None)
-    fields = _union(reading.fields for reading in listed)
+    unlisted = [step for step, reading in needs.items() if reading is None and Records in step.takes]
+    changes = source.options.filter or source.options.transform
+    all_are_main = changes or any(step.node is not AsRows for step in unlisted)
     reading = replace(
         source.reading,
-        fields=None if unlisted or source.options.filter or source.options.transform else fields,
+        fields=None if changes or unlisted else _union(reading.fields for reading in listed),
+        main=None if all_are_main else _union(reading.main or reading.fields for reading in listed),
         optional=_union(reading.optional for reading in listed) or (),
         eos_id=next((reading.eos_id for reading in listed if reading.eos_id is not None), None),
-        span=next((reading.span for reading in listed if reading.span != Reading.span), Reading.span),
+        span=next((reading.span for reading in listed if reading.span), None),
     )
     return in_their_names(reading, source)
 

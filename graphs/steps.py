@@ -97,5 +97,5 @@ def _shown(chain: Sequence[GraphStep]) -> str:
     flow, parts = _flow(chain), ["the parser (Records)"]
     for step, before, after in zip(chain, flow, flow[1:], strict=False):
         parts += ["the batcher (Step)"] * (_taken(step, before) is not before)
-        parts += [f"{step.name} ({after.__name__})"] * (step.name != "build")
+        parts += [f"{step.name} ({after.__name__})"]
     return " > ".join(parts)

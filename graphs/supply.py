@@ -12,13 +12,13 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.parsing import values_of
 
-SOURCE, LANE = "the source", "the lane"
-"""For the hooks of graphs.build. No constructor can name them."""
 OWN_NAMES = (
     "encoder",
+    "geometry",
     "global_batch",
     "kept",
     "key",
+    "lane",
     "mix_name",
     "named_fields",
     "records_of",
@@ -28,13 +28,8 @@ OWN_NAMES = (
     "sources",
 )
 # A node that knew the rank or the batch size could make the stream depend on it.
-_WITHHELD = {one.name for one in fields(Options)} - {
-    "seed",
-    "shuffle",
-    "special_tokens",
-    "stream_version",
-    "epoch_size",
-}
+_OFFERED = {"seed", "shuffle", "shuffle_window", "special_tokens", "epoch_size"}
+_WITHHELD = {one.name for one in fields(Options)} - _OFFERED
 
 
 @dataclass
@@ -49,7 +44,6 @@ class Supply:
     def to(self, step: GraphStep, source: Source[Any] | None = None, lane: LaneId | None = None) -> dict[str, Any]:
         """`source` is None for the steps that follow the mix."""
         options, encoder = source.options if source else self.options, self.encoder
-        encoder = encoder.rounded if encoder and not options.stream.exact_scores else encoder
         values = {name: value for name, value in values_of(options).items() if name not in _WITHHELD}
         if values.get("pad_id") is None:
             values["pad_id"] = (encoder.pad_id if encoder else values.get("eos_id")) or 0
@@ -61,12 +55,10 @@ class Supply:
             | {
                 "encoder": encoder,
                 "tokenizer": encoder and encoder.tokenizer,
-                "lanes": options.lane_count,
                 "shared": self.shared,
                 "mix_name": source.name if source and isinstance(self.options.data, Mapping) else None,
                 # What `columns` names is the user's choice, unless a transform makes other fields of it.
                 "named_fields": () if options.transform else tuple(options.columns or ()),
-                SOURCE: source,
-                LANE: lane,
+                "lane": lane or LaneId(),
             }
         )

@@ -11,8 +11,8 @@ from tokenloom.nodes.core.ledger import log, uncounted
 from tokenloom.nodes.io.sources.records import first_fields, whole_records
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.split_names import TRAIN, WORDS_OF, listed
-from tokenloom.schemas.errors import DataError, OptionError
-from tokenloom.schemas.options.common import FOR_AN_OLDER_RUN, Options, ReadOptions
+from tokenloom.schemas.errors import DataError, IdleOptionError
+from tokenloom.schemas.options.common import Options, ReadOptions
 from tokenloom.schemas.options.parsing import values_of
 from tokenloom.schemas.records.fields import top_level
 
@@ -94,8 +94,6 @@ def _warn_of_splits_as_sources(options: Options) -> None:
 
 def refuse_unused_options(shared: Options, sources: Collection[Source[Options]]) -> None:
     """For an option at the top of a mix, it is enough that one source uses it."""
-    if not shared.stream.divides_folders:
-        return
     for source in sources:
         for name in unused_options(source):
             value = getattr(source.options, name)
@@ -105,7 +103,7 @@ def refuse_unused_options(shared: Options, sources: Collection[Source[Options]])
             ):
                 owner = "the data" if inherited else f"source {source.name!r}"
                 problem = f"{name}={value!r} applies to nothing in {owner}: it is for {_APPLIES_TO[name]}"
-                raise OptionError(f"{problem}. Leave it out. {FOR_AN_OLDER_RUN}")
+                raise IdleOptionError(f"{problem}. Leave it out.")
         whole = [group.folder for group in source.file_groups if group.is_read and group.split is None]
         if whole and source.options.dataset_split != ReadOptions.dataset_split:
             log.warning(

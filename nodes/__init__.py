@@ -1,19 +1,15 @@
 """The nodes for graphs of your own, and the bases for nodes of your own. Each is a torchdata BaseNode."""
 
-import sys
-
 from tokenloom.nodes.core.keys import random_for
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.core.window import Window
-from tokenloom.nodes.io import storage
 from tokenloom.nodes.io.read.decompress import Decompress
 from tokenloom.nodes.io.read.lines import Lines
 from tokenloom.nodes.io.read.read import Read
 from tokenloom.nodes.io.records.functions import Filter, Transform
 from tokenloom.nodes.io.records.parse import Parse
 from tokenloom.nodes.io.records.shuffle import Shuffle
-from tokenloom.nodes.io.storage import reading
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.nodes.steps.batch.each_row import EachRow
@@ -53,9 +49,6 @@ from tokenloom.nodes.tasks.mlm.leading_tokens import LeadingTokens
 from tokenloom.nodes.tasks.mlm.mask_tokens import MaskTokens
 from tokenloom.nodes.tasks.sliced.collate import PadSliced
 from tokenloom.nodes.tasks.sliced.rows import SliceChats, SliceTexts
-
-# The `reading` hook of graphs.build was released with its type at this path.
-sys.modules[f"{__name__}.storage"], sys.modules[f"{__name__}.storage.reading"] = storage, reading
 
 __all__ = [
     "AddPassages",

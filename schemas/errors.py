@@ -18,6 +18,10 @@ class OptionError(TokenloomError, ValueError):
     """The call is wrong: an option, a path or a tokenizer."""
 
 
+class IdleOptionError(OptionError):
+    """An option has no effect. So a state that was saved with it loads without it."""
+
+
 class SchemaError(TokenloomError, TypeError):
     """Two nodes don't fit, or a node gave an item that breaks its schema."""
 

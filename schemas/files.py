@@ -26,6 +26,8 @@ class DataFile:
     name: str = ""
     """The path below the source's common folder, which stays the same when the data moves."""
     source: str = "data"
+    left_out: bool = False
+    """Whether it is of another split, and is listed only to keep the order of a run that began with it."""
     unit: str = "line"
     """What a position in it counts: "line" or "record" from 1, or "row", "token" or "byte" from 0."""
     meta: dict[str, Any] = field(default_factory=dict)

@@ -4,7 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-STATE_VERSION = 2
+from tokenloom.schemas.geometry import Geometry
+
+STATE_VERSION = 3
+READING = 2
+"""Raise it with each correction to what records mean, so that older states go on from a point that still holds."""
 HEADER_KEY = "header"
 LANE_PREFIX = "lane_"
 
@@ -22,9 +26,13 @@ class SourcePrint(BaseModel):
     """Those that it sets for itself."""
     weight: float | list[list[float]] | None
     shares: PositiveInt | None = None
-    """Into how many it is cut. In format 1, one for each lane."""
+    """Into how many it is cut."""
     span: PositiveInt | None = None
     """The tokens in each record, should it be a flat token file without an EOS."""
+    reading: NonNegativeInt = READING
+    """That under which its cursors were saved."""
+    whole_folders: bool = False
+    """Whether its files are those of all splits. The records of the others are dropped."""
     active: bool = True
     """False once it has left the mix. Its cursors are kept."""
 
@@ -40,7 +48,7 @@ class Header(BaseModel):
     """The same on all ranks."""
 
     version: int = STATE_VERSION
-    stream_version: PositiveInt = 1
+    geometry: Geometry
     epoch: NonNegativeInt
     step: NonNegativeInt
     row: NonNegativeInt

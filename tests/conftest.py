@@ -1,6 +1,8 @@
 import gc
 import os
+import shutil
 import signal
+from functools import partial
 
 import pytest
 
@@ -16,6 +18,21 @@ pytest.register_assert_rewrite("helpers")
 def private_cache(tmp_path_factory):
     """Keeps the shard cache out of the user's home, in subprocesses too."""
     os.environ["TOKENLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def maker(tmp_path_factory):
+    """Makes the loaders of the pinned cases, each given by its name or as it is."""
+    from released.cases import CASES, new_encoders
+    from released.data import write_all
+
+    folder, encoders = write_all(tmp_path_factory.mktemp("released")), new_encoders()
+
+    def make(case, **options):
+        return partial((CASES[case] if isinstance(case, str) else case).loader, folder, encoders, **options)
+
+    yield make
+    shutil.rmtree(folder)
 
 
 def pytest_collection_finish():

@@ -1,6 +1,5 @@
 """What the tests of every node and graph share."""
 
-import dataclasses
 import gzip
 import json
 import random
@@ -13,8 +12,8 @@ import zstandard
 
 from tokenloom import graphs
 from tokenloom.graphs import testing
+from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.plain import plain
-from tokenloom.schemas.stream import STREAM_VERSIONS
 
 ROOT = Path(__file__).parent.parent
 VECTORS = Path(__file__).parent / "vectors"
@@ -53,10 +52,10 @@ def unique_documents(count, first=1, seed=0, longest=12):
     return records
 
 
-def change_stream(monkeypatch, **constants):
-    """In every version."""
-    for number, stream in STREAM_VERSIONS.items():
-        monkeypatch.setitem(STREAM_VERSIONS, number, dataclasses.replace(stream, **constants))
+def change_geometry(monkeypatch, geometry=GEOMETRY, **constants):
+    """By default that of new runs."""
+    for name, value in constants.items():
+        monkeypatch.setitem(vars(geometry), name, value)
 
 
 def take(loader, steps=None):

@@ -7,7 +7,7 @@ from email.utils import formatdate
 from itertools import cycle, repeat
 
 import pytest
-from helpers import change_stream, tokenizer, unique_documents, write_jsonl
+from helpers import change_geometry, tokenizer, unique_documents, write_jsonl
 from reading import read, source_of
 from servers import COMMIT, S3, Files, Gcs, Hub, serving, stay_on_loopback
 from writers import write_bytes, write_mds, write_parquet, write_saved_dataset
@@ -208,7 +208,7 @@ def test_the_next_shards_are_fetched_ahead_but_not_while_skipping(remote, monkey
         remote.requests = []
         loader.skip(5)
         assert not shards()
-    change_stream(monkeypatch, indices_at_once=1)
+    change_geometry(monkeypatch, indices_at_once=1)
     source = source_of(f"{remote.base}/mds", shuffle=shuffle, shuffle_window=1, cache_dir=remote.root / "other")
     source.index.fetch(next(Indices(source)).origins)
     for _ in range(2000):

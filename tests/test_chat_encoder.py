@@ -12,12 +12,16 @@ from transformers import PreTrainedTokenizerFast
 from tokenloom.nodes import Encoder
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
-from tokenloom.nodes.steps.chat.forms import chat_of
+from tokenloom.nodes.steps.chat.normalise import normalise
 from tokenloom.schemas import OptionError, RecordError
 
 
 def encoder(tok, **options):
     return ChatEncoder(Encoder(tok, "parse", options.pop("engine", "auto")), **options)
+
+
+def chat_of(record):
+    return normalise(record if isinstance(record, dict) else {"messages": record}, False, ()).chats[0]
 
 
 def trained_on(chats, record):

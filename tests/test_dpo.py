@@ -10,7 +10,7 @@ from chats import assistant, family, some_pairs, user, with_loss
 from helpers import ROOT, VECTORS, check_layouts, check_resume, check_vector, take, tokenizer, vector_cases, write_jsonl
 
 from tokenloom import graphs
-from tokenloom.nodes.steps.chat.forms import pair_of
+from tokenloom.nodes.steps.chat.normalise import normalise
 from tokenloom.schemas import DataError, OptionError, RecordError
 
 
@@ -76,7 +76,7 @@ def test_each_side_holds_the_prompt_once():
     )
 
     def chosen(prompt, side):
-        return pair_of({"prompt": prompt, "chosen": side, "rejected": "no"})[0].messages
+        return normalise({"prompt": prompt, "chosen": side, "rejected": "no"}, True, ()).chats[0].messages
 
     for prompt in ("q", [question]):
         assert chosen(prompt, rest) == [question, *rest]

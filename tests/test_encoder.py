@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 from helpers import sentences, take, tokenizer, write_jsonl
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from tokenloom import graphs
@@ -101,13 +100,10 @@ def test_a_bare_sentencepiece_model_gets_the_way_to_convert_it(tmp_path):
             Encoder(path)
 
 
-def test_unigram_ties_fall_as_in_hugging_face_and_as_before_in_version_1(tmp_path, caplog):
+def test_unigram_ties_fall_as_in_hugging_face(tmp_path, caplog):
     t5, text = tokenizer("google-t5/t5-small"), "Title -------"
     path, encoder = write_jsonl(tmp_path / "a.jsonl", [{"text": text}]), Encoder(t5)
     expected = t5(text)["input_ids"]
     make = partial(graphs.pretrain, path, tokenizer=encoder, seq_len=len(expected), batch_size=1, repeat=False)
     assert take(make())[0]["input_ids"] == [expected]
     assert not caplog.text
-    through_json = Tokenizer.from_str(t5.backend_tokenizer.to_str())
-    assert take(make(stream_version=1))[0]["input_ids"] == [through_json.encode(text).ids] != [expected]
-    assert "breaks ties" in caplog.text

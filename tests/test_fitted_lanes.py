@@ -2,11 +2,20 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import pytest
-from helpers import check_layouts, check_resume, run_ranks, sentences, take, tokenizer, unique_documents, write_jsonl
+from helpers import (
+    change_geometry,
+    check_layouts,
+    check_resume,
+    run_ranks,
+    sentences,
+    take,
+    tokenizer,
+    unique_documents,
+    write_jsonl,
+)
 
 from tokenloom import graphs
 from tokenloom.graphs import testing
@@ -15,9 +24,9 @@ from tokenloom.graphs.fit import fit_to_union, fit_to_weights
 from tokenloom.nodes import Encoder
 from tokenloom.nodes.core.node import Map
 from tokenloom.schemas import StateError
+from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.common import MIB, Options
-from tokenloom.schemas.stream import STREAM_VERSIONS, Fitting
 
 SMALL = 1_000_000
 """The small source's first id."""
@@ -26,8 +35,7 @@ pretrain = partial(graphs.pretrain, seq_len=16, batch_size=64, prefetch=0, worke
 
 @pytest.fixture
 def small_shares(monkeypatch):
-    fitting = Fitting(share_bytes=4000, least_union_share_bytes=2000)
-    monkeypatch.setitem(STREAM_VERSIONS, 2, replace(STREAM_VERSIONS[2], fitting=fitting))
+    change_geometry(monkeypatch, share_bytes=4000, most_held_bytes=4000, least_union_share_bytes=2000)
 
 
 def mix_of(folder, small, weights=(None, None), large=3000):
@@ -158,29 +166,30 @@ class AfterMix(Same):
     after_mix = True
 
 
-@pytest.mark.parametrize(
-    ("options", "message"), [({"stream_version": 1}, "older stream version"), ({"steps": [AfterMix.step()]}, "lanes=1")]
-)
-def test_where_a_small_source_stays_in_every_lane_that_is_told(tmp_path, caplog, options, message):
-    make = partial(pretrain, mix_of(tmp_path, 20, (9, 1), large=300), **options)
+def test_where_a_small_source_stays_in_every_lane_that_is_told(tmp_path, caplog):
+    make = partial(pretrain, mix_of(tmp_path, 20, (9, 1), large=300), steps=[AfterMix.step()])
     take(make(), 1)
-    assert sum(message in told and "unevenly" in told for told in caplog.messages) == 1
+    assert sum("lanes=1" in told and "unevenly" in told for told in caplog.messages) == 1
     assert json.loads(make().state_dict()["header"])["fingerprint"]["sources"]["small"]["shares"] == 8
     check_layouts(make)
 
 
 def test_shares_and_windows_follow_size_and_weight():
     sizes = {"huge": 1e12, "middle": 100e6, "tiny": 1e3}
-    fit = fit_to_weights(sizes, 512, {}, Fitting())
+    fit = fit_to_weights(sizes, 512, {}, GEOMETRY)
     assert fit.shares == {"huge": 512, "middle": 8, "tiny": 1}
     options = Options("data", batch_size=1, shuffle_window=4800)
-    assert windows_of(options, {"huge": 5, "middle": 1, "tiny": 0}, fit) == {"huge": 350, "middle": 150, "tiny": 800}
+    assert windows_of(options, GEOMETRY, {"huge": 5, "middle": 1, "tiny": 0}, fit) == {
+        "huge": 350,
+        "middle": 150,
+        "tiny": 800,
+    }
 
 
 @pytest.mark.parametrize("sizes", [[30e6] * 100, [1e12, 1e9, 5e6, 1e3], [3e7, 3e7], [9e6] * 33, [1e5] * 500, [1]])
 @pytest.mark.parametrize("lanes", [8, 61, 60, 512])
 def test_the_strands_of_a_union_are_of_one_length(sizes, lanes):
-    fit = fit_to_union({str(number): size for number, size in enumerate(sizes)}, lanes, {}, Fitting())
+    fit = fit_to_union({str(number): size for number, size in enumerate(sizes)}, lanes, {}, GEOMETRY)
     held = [
         [sizes[int(name)] / shares for name, shares in fit.shares.items() if fit.share_in(name, strand) is not None]
         for strand in range(fit.strands)

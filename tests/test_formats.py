@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 import zstandard
-from helpers import change_stream, check_resume, sentences, take, tokenizer, unique_documents, write_jsonl
+from helpers import change_geometry, check_resume, sentences, take, tokenizer, unique_documents, write_jsonl
 from reading import positions, read, read_skipping, source_of
 from writers import (
     COMPRESSORS,
@@ -261,7 +261,7 @@ def test_the_rows_of_an_array_are_documents(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["uint16", "int32"])
 def test_megatron_documents_span_sequences(tmp_path, monkeypatch, dtype):
-    change_stream(monkeypatch, megatron_shard_bytes=100)
+    change_geometry(monkeypatch, megatron_shard_bytes=100)
     documents = [[], *DOCUMENTS, []]
     write_megatron(tmp_path / "web_text", documents, dtype, sequence_length=5)
     for name in "", "web_text", "web_text.bin", "web_text.idx", "*.bin", "*":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import plain, take, unique_documents, write_jsonl
+from helpers import change_geometry, plain, take, unique_documents, write_jsonl
 from servers import serving
 
 from tokenloom import graphs
@@ -111,7 +111,7 @@ def test_the_stream_goes_on_wherever_ctrl_c_arrives(make, prefetch):
     assert interrupts > len(places)  # Not at every try: some places are passed only when a thread is late.
 
 
-@pytest.mark.parametrize("change", ["version", "length", "rewind"])
+@pytest.mark.parametrize("change", ["geometry", "length", "rewind"])
 def test_a_load_that_is_cut_short_gives_one_whole_stream_or_is_refused(tmp_path, change):
     np.arange(2000, dtype="<u2").tofile(path := tmp_path / "a.bin")
 
@@ -125,8 +125,10 @@ def test_a_load_that_is_cut_short_gives_one_whole_stream_or_is_refused(tmp_path,
     def call(loader):
         loader.rewind() if change == "rewind" else loader.load_state_dict(state)
 
-    take(old := make(stream_version=1) if change == "version" else make(seq_len=16))
-    state = old.state_dict()
+    with pytest.MonkeyPatch.context() as patch:
+        change_geometry(patch, **{"block_bytes": 40} if change == "geometry" else {})
+        take(old := make() if change == "geometry" else make(seq_len=16))
+        state = old.state_dict()
     call(whole := make())
     before, after, refusals = (make().state_dict(), take(make(), 3)), (whole.state_dict(), take(whole, 3)), 0
     assert before[1] != after[1]

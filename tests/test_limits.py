@@ -57,7 +57,7 @@ def test_a_value_in_a_dictionary_counts_for_each_of_its_rows(tmp_path):
     records = [{"turns": [{"content": "x" * 400}] * count} for count in (1, 3, 0, 2)] * 50
     path = write_arrow(tmp_path / "a.arrow", records, schema=pa.schema({"turns": turns}))
     assert read_skipping(path, max_record_bytes=1000)[1] == {"skipped/record_too_large": 50}
-    assert [source_of(path, stream_version=one).index.sizes[0] for one in (1, 2)] == [path.stat().st_size, 120_000]
+    assert source_of(path).index.sizes[0] == 120_000
 
 
 def test_long_records_of_many_lines_are_read_whole(tmp_path):

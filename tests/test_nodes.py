@@ -11,7 +11,7 @@ from tokenloom import graphs, nodes
 from tokenloom.nodes.core.keys import permuted
 from tokenloom.nodes.core.workers import InWorkers, Pool
 from tokenloom.nodes.io.storage.reading import Reading
-from tokenloom.schemas import Documents, OptionError, SchemaError, StateError
+from tokenloom.schemas import Documents, OptionError, SchemaError, StateError, Step
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +92,6 @@ def test_workers_keep_order_and_state(path, encoder):
 def test_nodes_that_do_not_fit_fail_when_built(path, encoder):
     with pytest.raises(SchemaError, match="Tokenize takes Records, but Decompress gives Chunk"):
         nodes.Tokenize(nodes.Decompress(nodes.Read(path)), encoder)
-    with pytest.raises(SchemaError, match="Mix takes Row, but Tokenize gives Documents"):
-        graphs.build(
-            path,
-            batch_size=1,
-            rows=lambda records, source: nodes.Tokenize(records, encoder),
-            batches=lambda steps: nodes.LabelPacked(steps, 8, 0),
-        )
 
 
 @pytest.mark.parametrize(
@@ -121,15 +114,7 @@ def test_a_graph_of_ones_own(path, encoder):
             return {"input_ids": row.fields["input_ids"][::-1], "pieces": row.fields["pieces"][::-1]}
 
     def make():
-        return graphs.build(
-            path,
-            tokenizer=encoder,
-            batch_size=8,
-            rows=lambda records, source: nodes.ConcatPack(
-                stock.Mapper(nodes.Tokenize(records, encoder), lambda x: x), 32
-            ),
-            batches=lambda steps: nodes.LabelPacked(Reverse(steps), 32, 3),
-        )
+        return own_graph(path, encoder, after=[Reverse.step(), nodes.LabelPacked.step()], batch_size=8)
 
     forward = take(graphs.pretrain(path, tokenizer=encoder, batch_size=8, seq_len=32, repeat=False), 1)[0]
     assert check_resume(make, 8)[0]["input_ids"] == [row[::-1] for row in forward["input_ids"]]
@@ -141,15 +126,13 @@ def test_a_graph_of_ones_own(path, encoder):
     ]
 
 
-def own_graph(path, encoder, length=32, batches=lambda steps: nodes.LabelPacked(steps, 32, 3), **options):
-    def rows(records, source):
-        return nodes.ConcatPack(nodes.Tokenize(records, encoder), length)
-
-    return graphs.build(path, tokenizer=encoder, batch_size=2, rows=rows, batches=batches, **options)
+def own_graph(path, encoder, length=32, after=None, batch_size=2, **options):
+    steps = [nodes.Tokenize.step(), nodes.ConcatPack.step(), *(after or [nodes.LabelPacked.step()])]
+    return graphs.build(path, tokenizer=encoder, seq_len=length, batch_size=batch_size, steps=steps, **options)
 
 
 @pytest.mark.parametrize(
-    ("length", "special_tokens", "cause"), [(16, "text", "row length"), (32, "parse", "special_tokens")]
+    ("length", "special_tokens", "cause"), [(16, "text", "seq_len was 32"), (32, "parse", "special_tokens")]
 )
 def test_a_state_of_a_graph_of_ones_own_is_refused_by_another(path, encoder, length, special_tokens, cause):
     with (
@@ -167,23 +150,27 @@ class Shorten(nodes.EachRow):
         return row.fields | {"input_ids": row.fields["input_ids"][1:]}
 
 
+class Buffering(nodes.Window):
+    takes = gives = Step
+
+
 class Unlabelled(nodes.Collate):
     def arrays(self, rows):
         return {}
 
 
 @pytest.mark.parametrize(
-    ("batches", "message"),
+    ("after", "message"),
     [
-        (lambda steps: nodes.LabelPacked(nodes.Window(steps, 4), 32, 3), "Window buffers"),
-        (lambda steps: nodes.LabelPacked(steps, 16, 3), "32 tokens.*seq_len=16"),
-        (lambda steps: nodes.LabelPacked(Shorten(steps), 32, 3), '"pieces" add up'),
-        (Unlabelled, 'Unlabelled gives no "labels"'),
+        ([Buffering.step(wanted=4), nodes.LabelPacked.step()], "Buffering buffers"),
+        ([nodes.LabelPacked.step(seq_len=16)], "32 tokens.*seq_len=16"),
+        ([Shorten.step(), nodes.LabelPacked.step()], '"pieces" add up'),
+        ([Unlabelled.step()], 'Unlabelled gives no "labels"'),
     ],
 )
-def test_mistakes_in_batch_nodes_are_named(path, encoder, batches, message):
+def test_mistakes_in_batch_nodes_are_named(path, encoder, after, message):
     with pytest.raises(SchemaError, match=message):
-        next(iter(own_graph(path, encoder, batches=batches)))
+        next(iter(own_graph(path, encoder, after=after)))
 
 
 @pytest.mark.parametrize("option", [{"special_tokens": "parse"}, {"engine": "reference"}])

@@ -13,9 +13,12 @@ from helpers import ROOT, plain
 
 from tokenloom.graphs.recipe import loader_of
 from tokenloom.graphs.registry import GRAPHS
+from tokenloom.graphs.state.saved import start_of_run
 
 PINNED = ROOT / "tests" / "formats" / "state-v1"
 STEPS, SAVED_AFTER = 8, 1
+CORRECTED = {"mlm": [1, 3, 5]}
+"""The steps in which a row had no target."""
 
 
 def hashes(loader, steps):
@@ -32,7 +35,8 @@ def test_every_graph_is_pinned():
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_first_batches_and_a_saved_state(name):
     pinned = json.loads((PINNED / f"{name}.json").read_bytes())
-    assert hashes(loader_of(RECIPES[name] | {"stream_version": 1}), STEPS) == pinned["batches"]
-    resumed = loader_of(RECIPES[name])
-    resumed.load_state_dict(pinned["state"])
-    assert hashes(resumed, STEPS - SAVED_AFTER) == pinned["batches"][SAVED_AFTER:]
+    for state, first in (start_of_run(pinned["state"]), 0), (pinned["state"], SAVED_AFTER):
+        loader = loader_of(RECIPES[name])
+        loader.load_state_dict(state)
+        found = zip(hashes(loader, STEPS - first), pinned["batches"][first:], strict=True)
+        assert [step for step, (now, then) in enumerate(found, first) if now != then] == CORRECTED.get(name, [])

@@ -3,7 +3,6 @@
 import json
 import random
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,13 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from helpers import VECTORS, sentences, take, tokenizer, unique_documents, write_jsonl
+from helpers import VECTORS, change_geometry, sentences, take, tokenizer, unique_documents, write_jsonl
 from writers import write_mds
 
 from tokenloom import graphs
 from tokenloom.graphs.plan.course import sizes_of
 from tokenloom.schemas import DataError
-from tokenloom.schemas.stream import STREAM_VERSIONS, Fitting
 from tokenloom.tools.cli import main
 from tokenloom.tools.validate import validate
 
@@ -25,8 +23,7 @@ pretrain = partial(graphs.pretrain, seq_len=16, batch_size=50, prefetch=0, worke
 
 
 def share_bytes(monkeypatch, size):
-    fitting = Fitting(share_bytes=size, least_union_share_bytes=size)
-    monkeypatch.setitem(STREAM_VERSIONS, 2, replace(STREAM_VERSIONS[2], fitting=fitting))
+    change_geometry(monkeypatch, share_bytes=size, most_held_bytes=size, least_union_share_bytes=size)
 
 
 def source(folder, name, records, **options):

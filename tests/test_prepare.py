@@ -167,14 +167,12 @@ def test_domains_name_the_same_windows_after_prepare(tmp_path):
         ("a,b", {"domains": "book;_wiki"}, ["a/book", "b/wiki"]),
         ("c", {"dataset_split": "test"}, ["book"]),
         ({"one": "a", "two": "c"}, {"domains": "book"}, ["one/book", "two/book"]),
-        ("a", {"domains": ["book"], "stream_version": 1}, ["."]),
     ],
 )
-def test_the_folders_of_windows(tmp_path, monkeypatch, caplog, data, options, folders):
+def test_the_folders_of_windows(tmp_path, monkeypatch, data, options, folders):
     monkeypatch.chdir(with_folders(tmp_path, "a/book", "a/dev", "b/_wiki", "c/book/train", "c/book/test"))
     prepare("context", data, out="out", tokenizer=TOKENIZER, workers=0, **SIZES, **options)
     assert folders_in(tmp_path / "out") == folders
-    assert ("keeps the data's subfolders" in caplog.text) == ("stream_version" in options)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import check_resume, take, tokenizer, write_jsonl
 
-from tokenloom import graphs, nodes
+from tokenloom import graphs
 from tokenloom.schemas import OptionError
 from tokenloom.tools.prepare import prepare
 
@@ -82,24 +82,3 @@ def test_an_empty_document_is_dropped_and_counted(save):
     loader = pretrain(save([{"text": ""}, {"input_ids": []}, {"input_ids": [7]}]), seq_len=2, add_eos=True)
     assert only_row(loader)[0] == [7, EOS]
     assert loader.stats()["counts"] == {"dropped/empty": 2}
-
-
-@pytest.mark.parametrize(
-    ("record", "ids"),
-    [(LABELLED, [*PADDED["input_ids"], EOS]), ({"input_ids": [7, EOS]}, [7, EOS, EOS]), ({"text": ""}, [1, EOS])],
-)
-def test_version_1_goes_on_as_it_did_with_one_warning(save, record, ids, caplog):
-    assert only_row(pretrain(save([record]), seq_len=len(ids), add_eos=True, stream_version=1)) == (ids, ids)
-    assert caplog.text.count("older stream version") == 1
-
-
-@pytest.mark.parametrize(("version", "ids"), [(1, [1, EOS]), (2, [7, 8])])
-def test_a_node_that_a_hook_makes_has_the_graphs_version(save, version, ids):
-    encoder = nodes.Encoder(tokenizer())
-    hooks = {
-        "rows": lambda records, source: nodes.ConcatPack(nodes.Tokenize(records, encoder), 2),
-        "batches": lambda steps: nodes.LabelPacked(steps, 2, 3),
-    }
-    path = save([{"text": ""}, {"input_ids": [7, 8]}])
-    loader = graphs.build(path, batch_size=1, shuffle=False, stream_version=version, **hooks)
-    assert take(loader)[0]["input_ids"] == [ids]

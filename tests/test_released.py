@@ -1,67 +1,63 @@
-"""What users of the first release rely on. If one of these fails, a change has broken their programs or checkpoints.
+"""What users of the releases rely on. If one of these fails, a change has broken their checkpoints.
 
-The files in tests/formats/released were written by that release, and never change.
+The files in tests/formats/released were written by those releases, and never change.
 """
 
 import json
-import shutil
 from dataclasses import fields
-from functools import partial
 
 import pytest
 import torch.distributed.checkpoint as dcp
-from helpers import change_stream
-from released import names
-from released.cases import CASES, OF_BOTH_RELEASES, new_encoders
-from released.data import PINS, pinned, write_all
-from released.record import as_released
+from helpers import change_geometry
+from released.cases import CASES, OF_BOTH_RELEASES
+from released.data import PINS, pinned
 from released.runs import GLOBAL_BATCH, after_resuming, digest_of, on_ranks
 
 from tokenloom.graphs.registry import GRAPHS
+from tokenloom.graphs.state.migrate import GEOMETRIES
+from tokenloom.graphs.state.saved import read_header, write_state
+from tokenloom.nodes.stream.progress import no_progress
 from tokenloom.schemas import StateError
-from tokenloom.schemas.stream import STREAM_VERSIONS, StreamVersion
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.tools import state as states
 
-PUBLIC = json.loads((PINS / "public.json").read_bytes())
 NO_THREADS = {"workers": 0, "prefetch": 0}
+PINNED = [*((1, name) for name in OF_BOTH_RELEASES), *((2, name) for name in CASES)]
+WRONG = {(1, "mlm"), (1, "mlm_text")}
+"""Some of their rows had no target. test_upgrade.py follows such a run."""
 pytestmark = pytest.mark.filterwarnings("ignore:With lanes=")
 
 
-@pytest.fixture(scope="module")
-def maker(tmp_path_factory):
-    folder, encoders = write_all(tmp_path_factory.mktemp("released")), new_encoders()
-    yield lambda name, **options: partial(as_released(name, encoders["text"]).loader, folder, encoders, **options)
-    shutil.rmtree(folder)
-
-
-def run_of(maker, name):
-    return digest_of(maker(name, **NO_THREADS)(batch_size=GLOBAL_BATCH, stream_version=1), CASES[name].steps)
+def run_of(maker, release, name):
+    """From the start, with the release's geometry and nothing else that a state would settle."""
+    loader = maker(name, **NO_THREADS)(batch_size=GLOBAL_BATCH)
+    saved, own = read_header(pinned(release, name)["resumes"][0]["state"]), read_header(loader.state_dict())
+    fingerprint = saved.fingerprint if CASES[name].graph != "build" else own.fingerprint
+    for source in fingerprint.sources.values():
+        source.shares = source.span = None
+    loader.load_state_dict(write_state(no_progress(range(saved.lanes)), saved.lanes, fingerprint, {}, saved.geometry))
+    return digest_of(loader, CASES[name].steps)
 
 
 def test_every_graph_is_pinned():
-    assert {case.graph for case in CASES.values()} == {*GRAPHS, "build"}
+    assert {case.graph for case in OF_BOTH_RELEASES.values()} == {*GRAPHS, "build"}
 
 
-@pytest.mark.parametrize("name", OF_BOTH_RELEASES)
-def test_a_whole_run(maker, name):
-    assert run_of(maker, name) == pinned(1, name)["run"]
+@pytest.mark.parametrize(("release", "name"), [pin for pin in PINNED if pin not in WRONG])
+def test_a_whole_run(maker, release, name):
+    assert run_of(maker, release, name) == pinned(release, name)["run"]
 
 
-@pytest.mark.parametrize("name", OF_BOTH_RELEASES)
-def test_states_from_four_ranks_resume_on_two(maker, name):
-    for resume, threads in zip(pinned(1, name)["resumes"], (NO_THREADS, {}), strict=True):
+@pytest.mark.parametrize(("release", "name"), [pin for pin in PINNED if pin != (1, "mlm")])
+def test_states_from_four_ranks_resume_on_two(maker, caplog, release, name):
+    for resume, threads in zip(pinned(release, name)["resumes"], (NO_THREADS, {}), strict=True):
         assert after_resuming(maker(name, **threads), resume["state"]) == resume["batches"]
+    assert "goes back" not in caplog.text
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_second_release(maker, name):
-    assert digest_of(maker(name, **NO_THREADS)(batch_size=GLOBAL_BATCH), CASES[name].steps) == pinned(2, name)["run"]
-    for resume in pinned(2, name)["resumes"]:
-        assert after_resuming(maker(name), resume["state"]) == resume["batches"]
-
-
-CAUGHT_BY = {
-    "jsonl": "lanes open_splits turns_per_split record_overhead",
+FIRST_CAUGHT_BY = {
+    "jsonl": "lanes open_splits least_turn_part record_overhead",
+    "mix": "least_turn_part",
     "jsonl_default_window": "block_bytes",
     "jsonl_large": "most_split_bytes",
     "jsonl_small_window": "most_splits",
@@ -82,56 +78,68 @@ CAUGHT_BY = {
     "context_text_concat": "fewest_cut_rows",
     "context_text_default_window": "most_cut_rows",
 }
+SECOND_CAUGHT_BY = {
+    "jsonl": "turns_per_split",
+    "jsonl_many_files": "least_block_bytes",
+    "two_shares": "share_bytes blocks_per_window",
+    "union_of_strands": "least_union_share_bytes",
+    "union_of_long_strands": "shares_per_strand",
+    "union_endless": "union_looks_ahead dating_token",
+    "many_lanes_of_rows": "window_lanes",
+    "mix": "window_by_weight",
+    "six_sources": "most_open_splits",
+    "small_sources": "least_held_bytes",
+    "held_source": "most_held_bytes",
+    "unheld_source": "most_held_bytes",
+    "parquet_with_masks": "weighs_all_columns",
+    "parquet_of_repeats": "decoded_batch_bytes",
+    "arrow_of_repeats": "weighs_repeated_values",
+}
+CHANGES = [
+    (field.name, factor)
+    for field in fields(Geometry)
+    for factor in ([None] if field.type is bool or field.name == "dating_token" else [0.5, 2])
+]
 
 
-@pytest.mark.parametrize("factor", [0.5, 2])
-@pytest.mark.parametrize("constant", [field.name for field in fields(StreamVersion) if field.type is int])
-def test_changing_a_constant_of_the_stream_fails_a_pin(maker, monkeypatch, constant, factor):
-    change_stream(monkeypatch, **{constant: int(getattr(STREAM_VERSIONS[1], constant) * factor)})
-    assert not all(holds(maker, name) for name, constants in CAUGHT_BY.items() if constant in constants.split())
+@pytest.mark.parametrize(("constant", "factor"), CHANGES)
+def test_changing_a_constant_of_a_release_fails_a_pin(maker, monkeypatch, constant, factor):
+    release = 2 if any(constant in constants.split() for constants in SECOND_CAUGHT_BY.values()) else 1
+    value = getattr(GEOMETRIES[release], constant)
+    change_geometry(
+        monkeypatch, GEOMETRIES[release], **{constant: type(value)(factor * value if factor else not value)}
+    )
+    names = [name for name, own in (FIRST_CAUGHT_BY, SECOND_CAUGHT_BY)[release - 1].items() if constant in own.split()]
+    assert not all(holds(maker, release, name) for name in names)
 
 
-def holds(maker, name):
-    resume = pinned(1, name)["resumes"][1]
+def holds(maker, release, name):
+    resume = pinned(release, name)["resumes"][1]
     try:
         resumes = after_resuming(maker(name, **NO_THREADS), resume["state"]) == resume["batches"]
-    except StateError:
+        return resumes and run_of(maker, release, name) == pinned(release, name)["run"]
+    except (StateError, KeyError):  # Another geometry may make other nodes.
         return False
-    return resumes and run_of(maker, name) == pinned(1, name)["run"]
+
+
+@pytest.mark.parametrize("name", ["mix", "context_text_concat", "best_fit", "megatron", "context_flat"])
+def test_states_keep_their_geometry_when_new_runs_get_another(maker, monkeypatch, name):
+    make = maker(name, batch_size=GLOBAL_BATCH, **NO_THREADS)
+    digest_of(loader := make(), 3)
+    state = loader.state_dict()
+    expected = after_resuming(make, state)
+    halved = {name: value // 2 for name, value in vars(GEOMETRY).items() if type(value) is int and value > 0}
+    change_geometry(monkeypatch, **halved | {"largest_sorted_permutation": 2})
+    assert json.loads(make().state_dict()["header"])["geometry"]["lanes"] == 4
+    assert after_resuming(make, state) == expected
+    assert holds(maker, 1, name) and holds(maker, 2, name)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint(maker):
-    expected = pinned(1, "mix")["resumes"][1]
+@pytest.mark.parametrize(("release", "folder"), [(1, "distributed"), (2, "distributed-v2")])
+def test_a_distributed_checkpoint(maker, release, folder):
+    expected = pinned(release, "mix")["resumes"][1]
     for loader, digest in zip(on_ranks(maker("mix"), 2), expected["batches"], strict=True):
-        dcp.load({"loader": loader}, checkpoint_id=PINS / "distributed")
+        dcp.load({"loader": loader}, checkpoint_id=PINS / folder)
         assert digest_of(loader, 2) == digest
-    assert states.show(PINS / "distributed")["step"] == 126
-
-
-@pytest.mark.parametrize("module", sorted({name.partition(":")[0] for name in PUBLIC["names"]}))
-def test_every_released_call_is_still_one(module):
-    for name, released in PUBLIC["names"].items():
-        if name.startswith(f"{module}:"):
-            found = names.resolve(name)
-            if released is not None:
-                check_takes_the_same_calls(name, released, names.parameters_of(found))
-
-
-def check_takes_the_same_calls(name, released, now):
-    def positional(parameters):
-        return [one for one, kind, _ in parameters if "POSITIONAL" in kind]
-
-    assert positional(now)[: len(positional(released))] == positional(released), name
-    before, after = ({one: default for one, _, default in side} for side in (released, now))
-    for parameter, default in before.items():
-        assert parameter in after, (name, parameter)
-        assert default in ("required", after[parameter]), (name, parameter)
-    added = [one for one, kind, default in now if one not in before and default == "required" and "VAR" not in kind]
-    assert added == [], name
-
-
-def test_the_flags_and_presets():
-    flags, presets = names.flags(), names.presets()
-    assert {command: sorted({*flags[command]} & {*own}) for command, own in PUBLIC["flags"].items()} == PUBLIC["flags"]
-    assert {name: presets[name] for name in PUBLIC["presets"]} == PUBLIC["presets"]
+    assert states.show(PINS / folder)["step"] == 126

@@ -9,7 +9,7 @@ from itertools import cycle
 import fsspec
 import numpy as np
 import pytest
-from helpers import change_stream, take, unique_documents, write_jsonl
+from helpers import change_geometry, take, unique_documents, write_jsonl
 from reading import read, source_of
 from servers import serving, stay_on_loopback
 from writers import write_bytes, write_mds, write_megatron, write_parquet, write_saved_dataset
@@ -29,7 +29,7 @@ FOLDERS = ["lines", "parquet", "saved", "mds", "megatron", "flat"]
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
-    change_stream(monkeypatch, megatron_shard_bytes=1000)
+    change_geometry(monkeypatch, megatron_shard_bytes=1000)
     monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
     root = tmp_path / "data"
     write_jsonl(root / "lines/é [1].jsonl", RECORDS[:100])

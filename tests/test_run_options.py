@@ -132,8 +132,9 @@ def test_graphs_that_cannot_follow_tokens_say_so(tmp_path):
     with pytest.raises(OptionError, match="max_tokens counts rows times seq_len"):
         graphs.build(data, steps=steps, batch_size=1, max_tokens=5)
     mix = {"a": {"data": data, "weight": [[0, 1], [9, 2]]}, "b": {"data": data, "weight": 1}}
+    steps[1] = type("ByTokens", (nodes.AsRows,), {"weighs_tokens": True}).step()
     with pytest.raises(OptionError, match="cannot follow a schedule"):
-        graphs.build(mix, steps=steps, batch_size=1, seq_len=4, repeat=True, mix_by="tokens")
+        graphs.build(mix, steps=steps, batch_size=1, seq_len=4, repeat=True)
 
 
 @pytest.mark.parametrize("most", [2, 1.5])
@@ -185,10 +186,9 @@ def test_another_row_length_goes_on_with_the_next_token(tmp_path, caplog):
     assert "seq_len was 3 and is 64" in caplog.text
 
 
-@pytest.mark.parametrize("stream_version", [1, 2])
-def test_a_flat_file_keeps_its_records_when_the_rows_change(tmp_path, stream_version):
+def test_a_flat_file_keeps_its_records_when_the_rows_change(tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(1, 961, dtype=np.uint16))
-    options = {"batch_size": 5, "lanes": 1, "allow_changes": "seq_len", "stream_version": stream_version}
+    options = {"batch_size": 5, "lanes": 1, "allow_changes": "seq_len"}
     short, long, again = (graphs.pretrain(tmp_path, seq_len=seq_len, **options) for seq_len in (8, 20, 20))
     batches = take(short, 4)
     long.load_state_dict(short.state_dict())

@@ -10,7 +10,6 @@ from reading import positions, read, read_skipping, source_of
 from writers import write_arrow, write_bytes, write_mds, write_megatron, write_parquet
 
 from tokenloom import graphs
-from tokenloom.nodes.core.ledger import Ledger, Policy
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas import FileError, RecordError
@@ -103,21 +102,15 @@ def without_documents(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("write", "first", "second"),
+    ("write", "expected"),
     [
-        (lambda folder: saved(folder, "a.txt", "a\rb\r"), ["a\rb"], ["a", "b"]),
-        (lambda folder: saved(folder, "a.csv", "id, text\n1, a\n"), [" a"], ["a"]),
-        (without_documents, [], [[1, 2], [3], [4]]),
+        (lambda folder: saved(folder, "a.txt", "a\rb\r"), ["a", "b"]),
+        (lambda folder: saved(folder, "a.csv", "id, text\n1, a\n"), ["a"]),
+        (without_documents, [[1, 2], [3], [4]]),
     ],
 )
-def test_version_1_reads_as_it_did_and_warns_once(tmp_path, caplog, write, first, second):
-    path = write(tmp_path)
-    for version, expected in (2, second), (1, first):
-        caplog.clear()
-        with Ledger(Policy()):
-            records = read([path, path], stream_version=version)
-        assert [record.get("text") or record["input_ids"] for record in records] == expected * 2
-        assert caplog.text.count("older stream version") == (version == 1)
+def test_what_decides_where_records_end(tmp_path, write, expected):
+    assert [record.get("text") or record["input_ids"] for record in read(write(tmp_path))] == expected
 
 
 @pytest.mark.parametrize(

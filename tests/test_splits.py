@@ -120,23 +120,11 @@ def test_the_default_is_the_training_split_and_the_rest_is_told(tmp_path, caplog
         ("a.jsonl", [config("x", data_files={"train": "a.jsonl"})], {}, r"README\.md cannot be read"),
     ],
 )
-def test_a_refusal_lists_the_choices_and_version_1_reads_on(tmp_path, caplog, names, configs, options, message):
+def test_a_refusal_lists_the_choices(tmp_path, names, configs, options, message):
     root = folder_of(tmp_path, names, configs)
-    with pytest.raises(OptionError, match=f"{message}.*stream_version=1"):
+    with pytest.raises(OptionError, match=message):
         read(root, **options)
-    assert sorted(names_read(root, stream_version=1, **options).split()) == sorted(names.split())
-    assert caplog.text.count("older stream version") == 1
     assert sorted(names_read(root / "**").split()) == sorted(names.split())
-
-
-def test_version_1_tells_once_and_only_where_version_2_differs(tmp_path, caplog):
-    first, second = (folder_of(tmp_path / name, "train.jsonl test.jsonl") for name in "ab")
-    assert names_read(folder_of(tmp_path / "c", "train.jsonl"), stream_version=1) == "train.jsonl"
-    assert not caplog.records
-    assert len(read([first, second], stream_version=1)) == 4
-    assert caplog.text.count("only one split") == 1
-    with pytest.raises(OptionError, match="dataset_config cannot apply"):
-        read(first, stream_version=1, dataset_config="en")
 
 
 def test_a_dict_of_splits_is_a_mix_and_says_so(caplog):
@@ -238,9 +226,7 @@ def test_an_option_that_applies_to_nothing_is_refused(tmp_path, option, value, f
         return graphs.pretrain(data, tokenizer=tokenizer(), seq_len=8, batch_size=1, **options).sources
 
     assert len(sources({"a": tmp_path / fitting, "b": plain}, **given)) == 2
-    if option != "dataset_config":
-        assert sources(plain, stream_version=1, **given)
     own = {"a": {"data": tmp_path / fitting, **given}, "b": {"data": plain, **given}}
     for data, options in (plain, given), (tmp_path / "split/*", given), ([{"text": "a"}], given), (own, {}):
-        with pytest.raises(OptionError, match=f"{option}='{value}' applies to nothing.*stream_version=1"):
+        with pytest.raises(OptionError, match=f"{option}='{value}' applies to nothing.*Leave it out"):
             sources(data, **options)

@@ -1,13 +1,10 @@
-"""States of format 2 and stream version 2 load, and go on as they did. Once released, these files never change."""
+"""States of format 2 and stream version 2 load, and go on as they did. These files never change."""
 
 import json
-import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import pytest
-from helpers import ROOT, run_ranks, unique_documents, write_jsonl
+from helpers import ROOT, unique_documents, write_jsonl
 from released.runs import after_resuming
 
 from tokenloom import graphs
@@ -47,11 +44,3 @@ def test_a_state_from_four_ranks_resumes_on_two(folder, name):
     header = json.loads(pinned["state"]["header"])
     assert (header["version"], header["stream_version"]) == (2, 2)
     assert batches_after(folder, name, pinned["state"]) == pinned["batches"]
-
-
-if __name__ == "__main__":  # It writes the pin that it is given the name of.
-    with tempfile.TemporaryDirectory() as work:
-        data, name = write_sources(Path(work)), sys.argv[1]
-        _, state = run_ranks(maker(data, name, seq_len=16), 4, 12, 15)
-        pin = {"state": state, "batches": batches_after(data, name, state)}
-        (PINS / f"{name}.json").write_text(json.dumps(pin, indent=1) + "\n")

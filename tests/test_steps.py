@@ -284,8 +284,6 @@ class Drawing(nodes.EachRow):
 def test_a_batch_node_with_state_is_refused(pretrain, build):
     with pytest.raises(SchemaError, match="Saving has a state of its own"):
         pretrain(steps=[Saving.step()])
-    with pytest.raises(SchemaError, match="Saving has a state of its own"):
-        build(steps=PRETRAIN[:2], batches=lambda steps: Saving(nodes.LabelPacked(steps, 16, 3)))
     with pytest.raises(SchemaError, match="Counting changes its attribute seen"):
         take(pretrain(steps=[Counting.step()]), 1)
     with pytest.raises(SchemaError, match="Drawing changes its attribute chance"):
@@ -294,11 +292,18 @@ def test_a_batch_node_with_state_is_refused(pretrain, build):
         take(pretrain(steps=[Counting.step(matters=False)]), 1)
 
 
+class Mapped(nodes.Map):
+    takes = gives = Batch
+
+    def __init__(self, source):
+        super().__init__(stock.Mapper(source, lambda x: x))
+
+    def apply(self, item):
+        return item
+
+
 def test_torchdatas_own_mapper_may_follow_the_batcher(build):
-    mapped = partial(
-        build, steps=PRETRAIN[:2], batches=lambda steps: stock.Mapper(nodes.LabelPacked(steps, 16, 3), lambda x: x)
-    )
-    assert check_resume(mapped, 4) == take(build(), 4)
+    assert check_resume(partial(build, steps=[*PRETRAIN, Mapped.step()]), 4) == take(build(), 4)
 
 
 class Unkeyed(nodes.EachRow):
@@ -333,19 +338,6 @@ def test_help_lists_each_option_with_its_meaning(name):
     assert "seed=0: The seed of the shuffle" in text
     for option in signature(function).parameters:
         assert f" {option}=" in text or f" {option} (required): " in text
-
-
-def test_a_loaded_state_brings_its_stream_version(pretrain):
-    old, new = pretrain(stream_version=1), pretrain()
-    take(old, 2)
-    assert new.options.stream_version == 2
-    new.load_state_dict(old.state_dict())
-    assert (new.options.stream_version, new.state_dict()) == (1, old.state_dict())
-    assert take(new, 2) == take(old, 2)
-    with pytest.raises(StateError, match="stream_version was 1 and is 2"):
-        pretrain(stream_version=2).load_state_dict(old.state_dict())
-    with pytest.raises(OptionError, match="stream_version=3"):
-        pretrain(stream_version=3)
 
 
 def changing(change):

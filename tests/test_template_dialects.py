@@ -133,7 +133,6 @@ def test_a_records_variables_are_never_a_template(tmp_path):
 
 
 @pytest.mark.parametrize("option", [{"chat_template_kwargs": {"enable_thinking": False}}, {"chat_date": "2001-02-03"}])
-def test_an_option_that_the_template_cannot_use_is_refused_unless_the_run_is_old(tmp_path, option):
-    with pytest.raises(OptionError, match=f"{next(iter(option))}.*stream_version=1"):
+def test_an_option_that_the_template_cannot_use_is_refused(tmp_path, option):
+    with pytest.raises(OptionError, match=f"{next(iter(option))}.*Leave it out"):
         Read(tmp_path, [ONE], **option)
-    assert Read(tmp_path, [ONE], stream_version=1, **option).learnt == [["a<|im_end|>"]]

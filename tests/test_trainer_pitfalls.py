@@ -283,5 +283,3 @@ def test_every_masked_row_has_a_target(make, caplog):
     model = tiny("bert", kind=AutoModelForMaskedLM)
     assert all(model(**batch).loss.isfinite() for batch in masked(mask_scheme="bert"))
     assert "NaN" not in caplog.text
-    assert not all(batch.info.num_targets for batch in masked(stream_version=1))
-    assert "reports NaN" in caplog.text and "older stream version" in caplog.text

@@ -122,7 +122,7 @@ def test_long_instruct_counts_input_and_has_train_on_by_source(tmp_path):
     mix = {"a": {"data": path}, "b": {"data": path, "train_on": "all", "ignore_fields": ["input"]}}
     read = Read(tmp_path, mix, "long_instruct", **options)
     assert (read.learnt, read.counts) == ([["Ada</s>"], read.texts[1:]], {"cut/input_fields": 1})
-    with pytest.raises(OptionError, match=r"partial_context.*stream_version=1"):
+    with pytest.raises(OptionError, match=r"partial_context.*Leave it out"):
         Read(tmp_path, mix, "long_instruct", partial_context="drop", **options)
 
 

@@ -24,8 +24,6 @@ from tokenloom.tools.validate import validate
 def test_ready_rows_refuse_the_options_of_raw_documents(option):
     with pytest.raises(OptionError, match=f"{next(iter(option))}=.* applies to nothing in the data"):
         loader_of(RECIPES["context"] | option)
-    old = RECIPES["context"] | {"stream_version": 1}
-    assert take(loader_of(old | option), 1) == take(loader_of(old), 1)
 
 
 def test_text_field_needs_some_source_of_text(tmp_path):

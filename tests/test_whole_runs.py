@@ -9,23 +9,22 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from helpers import run_ranks, unique_documents, write_jsonl
+from helpers import change_geometry, run_ranks, unique_documents, write_jsonl
 from writers import write_mds
 
 from tokenloom import graphs
 from tokenloom.graphs.state.saved import read_header
-from tokenloom.schemas.stream import STREAM_VERSIONS, Fitting
 from tokenloom.tools.state import show
 
 pytestmark = pytest.mark.filterwarnings("ignore:With lanes")
 SPAN = 1_000_000
 """A token's source is `id // SPAN`."""
-SMALL = Fitting(share_bytes=1500, least_union_share_bytes=300, least_block_bytes=200, least_held_bytes=1000)
 
 
 @pytest.fixture(autouse=True)
 def small_shares(monkeypatch):
-    monkeypatch.setitem(STREAM_VERSIONS, 2, replace(STREAM_VERSIONS[2], fitting=SMALL))
+    change_geometry(monkeypatch, share_bytes=1500, least_union_share_bytes=300, least_block_bytes=200)
+    change_geometry(monkeypatch, least_held_bytes=1000, most_held_bytes=1500)
 
 
 @dataclass

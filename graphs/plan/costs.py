@@ -7,7 +7,6 @@ from tokenloom.graphs.buffers import Buffers, buffers_of, windows_of
 from tokenloom.graphs.lanes import LaneMaker
 from tokenloom.nodes.steps.pack.best_fit import BestFitPack
 from tokenloom.schemas.options.common import GIB, MIB
-from tokenloom.schemas.stream import Fitting
 
 _MUCH_MEMORY = 4 * GIB
 _REPEATS_WORTH_A_WARNING = 8
@@ -19,14 +18,12 @@ USE_PREPARE = "`tokenloom prepare`, whose files are shuffled by index"
 
 
 def buffers_by_source(maker: LaneMaker) -> dict[str, Buffers]:
-    """Those of a new cursor, with nothing left to defaults."""
-    options, shares, found = maker.chains.options, maker.fit.shares, {}
-    for name, window in windows_of(options, maker.first_weights, maker.fit).items():
-        own = buffers_of(options, window, shares[name])
-        width = own.open_splits or math.ceil(options.stream.open_splits / shares[name])
-        found[name] = own._replace(
-            open_splits=width if options.shuffle else 1, block_bytes=own.block_bytes or options.stream.block_bytes
-        )
+    """Those of a new cursor."""
+    options, geometry = maker.chains.options, maker.chains.geometry
+    found = {}
+    for name, window in windows_of(options, geometry, maker.first_weights, maker.fit).items():
+        own = buffers_of(options, geometry, window, maker.fit.shares[name])
+        found[name] = own if options.shuffle else own._replace(open_splits=1)
     return found
 
 
@@ -38,14 +35,14 @@ def memory_bytes(maker: LaneMaker, expansions: Mapping[str, float]) -> float:
         packed = sum(file.size for file in source.files if file.compression or file.format == "parquet")
         expansion = expansions.get(name) or 1 + (_USUAL_EXPANSION - 1) * packed / max(1, source.size)
         share = source.size * expansion / fit.shares[name]
-        each = _BLOCKS_HELD * min(share, buffers.block_bytes or 0)
+        each = _BLOCKS_HELD * min(share, buffers.block_bytes)
         if any(step.node is BestFitPack for step in chains.routes[name].steps):
-            each += min(2 * share, 8 * maker.budget.row_tokens * chains.options.stream.best_fit_rows)
+            each += min(2 * share, 8 * maker.budget.row_tokens * chains.geometry.best_fit_rows)
         if not (source.indexed or chains.fetches_late(source)):
             each += _WINDOW_OVERHEAD * min(share, buffers.window) * chains.options.shuffle
             if share > buffers.window or not chains.options.shuffle:
                 files = math.ceil(len(source.files) / fit.shares[name]) if packed else math.inf
-                each += min(files, buffers.open_splits or 1) * (_OPEN_ARCHIVE_BYTES if packed else _OPEN_RANGE_BYTES)
+                each += min(files, buffers.open_splits) * (_OPEN_ARCHIVE_BYTES if packed else _OPEN_RANGE_BYTES)
         total += each * len({fit.share_in(name, lane) for lane in chains.layout.own_lanes} - {None})
     return total
 
@@ -74,7 +71,7 @@ def cost_warnings(maker: LaneMaker, expansions: Mapping[str, float]) -> Iterator
             f"{with_lanes} this rank runs {len(layout.own_lanes):,} of them, and needs about {memory / GIB:.1f} GiB. "
             "Start the run with fewer lanes, fewer sources or a smaller shuffle_window, or use more ranks."
         )
-    small = (chains.options.stream.fitting or Fitting()).share_bytes
+    small = chains.geometry.share_bytes
     for name, source in chains.sources.items():
         if source.size > small and (times := decompressed_per_byte(maker, name)) >= _REPEATS_WORTH_A_WARNING:
             yield (

@@ -44,7 +44,7 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
         for name, size in sizes.items()
     }
     expansions = {name: size.expansion for name, size in sizes.items()}
-    least_lanes = chains.options.stream.lanes
+    least_lanes = chains.geometry.lanes
     return {
         "sources": sources,
         "tokens": rows * maker.budget.row_tokens,

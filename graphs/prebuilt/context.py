@@ -3,6 +3,7 @@
 from tokenloom import nodes
 from tokenloom.graphs.registry import Steps, graph
 from tokenloom.graphs.sources import with_domain_lists
+from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import WindowRecord
@@ -18,10 +19,10 @@ def context(options: ContextOptions) -> Steps:
         unread = before - options.context_tokens if options.filled_with == "previous" else before
         windows = nodes.DocumentWindows.step(prev_len=before, seq_len=stride, unread=unread)
     return [
-        nodes.Tokenize.step(frame="bos_eos", seq_len=options.stream.flat_record_tokens),
+        nodes.Tokenize.step(frame="bos_eos", seq_len=None),
         windows,
         *([nodes.ShortenWindows.step(by=stride - options.seq_len)] if stride > options.seq_len else []),
-        *([nodes.ShuffleRows.step(rows=options.cut_rows_shuffled)] if options.shuffle else []),
+        *([ShuffleCutRows.step()] if options.shuffle else []),
         nodes.ReadyRows.step(also_read=["prev_token_ids", *["context_scores"] * (options.placement == "replug")]),
         nodes.BuildContexts.step(),
         *([nodes.AddPassages.step()] if options.filled_with == "retrieved" else []),

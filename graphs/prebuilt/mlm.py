@@ -3,6 +3,7 @@
 from tokenloom import nodes
 from tokenloom.graphs.registry import Steps, graph
 from tokenloom.graphs.sources import with_domain_lists
+from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows
 from tokenloom.schemas.options.context import MlmOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import TokensRecord
@@ -12,9 +13,9 @@ from tokenloom.schemas.records.window import TokensRecord
 def mlm(options: MlmOptions) -> Steps:
     """Ready rows or packed text, with some tokens hidden. A batch has `input_ids`, `labels` and `attention_mask`."""
     return [
-        nodes.Tokenize.step(frame="tokenizer", seq_len=options.stream.flat_record_tokens),
+        nodes.Tokenize.step(frame="tokenizer", seq_len=None),
         nodes.ConcatPack.step(),
-        *([nodes.ShuffleRows.step(rows=options.cut_rows_shuffled)] if options.shuffle else []),
+        *([ShuffleCutRows.step()] if options.shuffle else []),
         nodes.ReadyRows.step(also_read=()),
         nodes.LeadingTokens.step(),
         nodes.MaskTokens.step(),

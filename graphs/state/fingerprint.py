@@ -14,6 +14,7 @@ from tokenloom.nodes.io.sources.indices import shards_per_group
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.options.common import FREE, Options
 from tokenloom.schemas.options.parsing import marked, values_of
 from tokenloom.schemas.state import Fingerprint, SourcePrint
@@ -23,9 +24,13 @@ _LONGEST_VALUE = 200
 
 
 def fingerprint_of(
-    options: Options, sources: Mapping[str, Source[Options]], encoder: Encoder | None, extra: Mapping[str, Any]
+    options: Options,
+    geometry: Geometry,
+    sources: Mapping[str, Source[Options]],
+    encoder: Encoder | None,
+    extra: Mapping[str, Any],
 ) -> Fingerprint:
-    shared = _shaping(options)
+    shared = _shaping(options, geometry)
     return Fingerprint(
         graph=type(options).__name__.removesuffix("Options") or "build",
         options=shared | to_jsonable_python(extra),
@@ -34,11 +39,11 @@ def fingerprint_of(
     )
 
 
-def _shaping(options: Options) -> dict[str, Any]:
+def _shaping(options: Options, geometry: Geometry) -> dict[str, Any]:
     """The options that shape the stream, as JSON. Functions are left out, and long values become digests."""
     free = marked(type(options), FREE)
     values = {name: value for name, value in values_of(options).items() if name not in free}
-    as_json = to_jsonable_python(values | {"lanes": options.lane_count}, fallback=lambda value: None)
+    as_json = to_jsonable_python(values | {"lanes": options.lane_count(geometry)}, fallback=lambda value: None)
     texts = {name: json.dumps(value, sort_keys=True) for name, value in as_json.items()}
     return {name: as_json[name] if len(text) <= _LONGEST_VALUE else f"#{digest(text)}" for name, text in texts.items()}
 
@@ -80,7 +85,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _source_print(source: Source[Options], shared: Mapping[str, Any]) -> SourcePrint:
-    own = {name: value for name, value in _shaping(source.options).items() if value != shared[name]}
+    own = {name: value for name, value in _shaping(source.options, source.geometry).items() if value != shared[name]}
     if source.indexed and (group := shards_per_group(source)) < len(source.index.files):
         own["shards shuffled together (all, if local and not compressed)"] = group
     if revisions := {file.meta["revision"] for file in source.files if "revision" in file.meta}:
@@ -93,4 +98,5 @@ def _source_print(source: Source[Options], shared: Mapping[str, Any]) -> SourceP
         listing={file.name: file.size for file in source.files} if few else None,
         options=own,
         weight=source.weight,
+        whole_folders=source.whole_folders,
     )

@@ -1,10 +1,66 @@
-"""From each older format of the state to the next."""
+"""From the earlier formats of the state to today's."""
 
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from tokenloom.nodes.io.formats.megatron import MegatronTable
+from tokenloom.nodes.io.read.text_start import start_of
+from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.stream.mix import mix_in
+from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.geometry import KIB, Geometry
 from tokenloom.schemas.state import Header, LaneEntry
 
+_NO_LIMIT = 1 << 50
+GEOMETRIES = {
+    # Every source has an equal part of every lane.
+    1: Geometry(
+        share_bytes=1,
+        least_union_share_bytes=1,
+        shares_per_strand=_NO_LIMIT,
+        union_looks_ahead=False,
+        dating_token=0,
+        window_lanes=_NO_LIMIT,
+        window_by_weight=0,
+        weighs_all_columns=False,
+        least_block_bytes=512 * KIB,
+        most_held_bytes=0,
+        most_open_splits=_NO_LIMIT,
+        least_turn_part=1 / 256,
+        decoded_batch_bytes=_NO_LIMIT,
+        weighs_repeated_values=False,
+    ),
+    2: Geometry(),
+}
 
-def migrate_from_1(lane: LaneEntry, header: Header) -> None:
+
+class EarlierHeader(Header):
+    """Formats 1 and 2, in which one number stood for the geometry and the reading."""
+
+    stream_version: Literal[1, 2] = 1
+    geometry: Geometry = Geometry()
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        self.geometry = GEOMETRIES[self.stream_version]
+        graph, packing = self.fingerprint.graph, str(self.fingerprint.options.get("packing"))
+        if self.version == 2 and (graph == "Sliced" or packing.startswith("doc_aware")):
+            # The second release read all columns for these, on either version.
+            self.geometry = replace(self.geometry, weighs_all_columns=True)
+        for source in self.fingerprint.sources.values():
+            source.reading, source.shares = self.stream_version, source.shares or self.lanes
+            source.whole_folders = self.stream_version == 1
+        if self.version == 1:
+            self.tokens = _tokens_in_format_1(self)
+        return self
+
+
+def migrate_from_1(lane: LaneEntry, number: int, header: Header) -> None:
     """Format 1 had no totals of a lane's tokens and of documents. `focused` kept its own among the counts."""
+    for cursor in mix_in(lane.chain).get("cursors", {}).values():
+        cursor["share"] = number
     doc_aware = "packed_documents" in lane.counts
     lane.counts.pop("packed_documents", 0)
     packed = lane.counts.pop("packed_tokens", 0)
@@ -19,8 +75,23 @@ def migrate_from_1(lane: LaneEntry, header: Header) -> None:
         header.tokens = max(header.tokens, rows * (header.fingerprint.options.get("seq_len") or 0))
 
 
-def tokens_in_format_1(header: Header) -> int:
+def _tokens_in_format_1(header: Header) -> int:
     """Its rows start again with a finite epoch, so `migrate_from_1` adds the earlier epochs'."""
     options = header.fingerprint.options
     together = int(str(options.get("packing")).partition("doc_aware_k")[2] or 1)
     return header.row * together * int(options.get("seq_len") or 0)
+
+
+def has_other_records(source: Source[Any], file: DataFile, reading: int) -> bool:
+    """Whether that reading divided the file in another way. Format 1 has no checksum that would tell."""
+    if reading > 1:
+        return False
+    if file.format == "megatron":
+        return MegatronTable(file, source.reading).by_sequence
+    by_lines = file.format in ("jsonl", "csv", "tsv") or (file.format == "text" and source.options.text_unit != "file")
+    return by_lines and start_of(file, source.options).ends_lines_in_cr
+
+
+def may_have_skipped_rows(source: Source[Any], file: DataFile, reading: int) -> bool:
+    """Reading 1 took a row for broken where a space came before a quoted value."""
+    return reading == 1 and file.format in ("csv", "tsv") and source.options.on_error != "raise"

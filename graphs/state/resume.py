@@ -1,32 +1,79 @@
 """From a saved state to the position at which an assembly goes on."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from tokenloom.graphs.assembly import Assembly
+from tokenloom.graphs.assembly import Assembly, assemble
+from tokenloom.graphs.blueprint import Blueprint
 from tokenloom.graphs.state.changes import move_cursors, note_row_length, why_rows_keep_their_length
 from tokenloom.graphs.state.differences import differences, mix_differences
+from tokenloom.graphs.state.equivalents import forget_idle_options, take_steps_from, was_joined_by_hand, without_mappers
 from tokenloom.graphs.state.fingerprint import defaults_of
+from tokenloom.graphs.state.move_back import move_back
 from tokenloom.graphs.state.saved import read_header, read_progress
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.core.node import upstream
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.stream.progress import Progress
 from tokenloom.schemas.errors import StateError, printable
-from tokenloom.schemas.state import Header, SourcePrint
+from tokenloom.schemas.state import READING, Header, SourcePrint
 
 
 class Resumed(NamedTuple):
+    assembly: Assembly
     progress: Progress
     sources: dict[str, SourcePrint]
     """Those that the state knows, with what they were cut by."""
+    kept: dict[str, Any]
 
 
-def resumed(assembly: Assembly, state: Mapping[str, str]) -> Resumed:
-    """It changes nothing, and refuses a state of another stream."""
-    header, maker = read_header(state), assembly.lane_maker
-    saved, now = header.fingerprint, assembly.fingerprint
+def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) -> Resumed:
+    """It changes nothing, and refuses a state of another stream. Where `assembly` cannot serve, it makes another."""
+    header, names = read_header(state), assembly.chains.sources
+    known = {name: source for name, source in header.fingerprint.sources.items() if name in names}
+    by_hand = was_joined_by_hand(header, blueprint)
+    readings = {name: source.reading for name, source in known.items() if by_hand or source.reading < READING}
+    whole = {name for name, source in known.items() if source.whole_folders}
+    made_for = assembly.chains.geometry, {name for name in names if names[name].whole_folders}
+    if readings or (header.geometry, whole) != made_for:
+        assembly = assemble(blueprint, header.geometry, whole)
+    if by_hand:
+        take_steps_from(assembly, header)
+    if readings:
+        forget_idle_options(assembly, blueprint, header)
+    progress, sources = _carried_over(assembly, header, state)
+    if by_hand:
+        log.warning("The state does not say which nodes made it. These steps are taken to be the same.")
+        progress["lanes"] = without_mappers(progress["lanes"])
+        rows = progress["row"] * assembly.chains.layout.together
+        progress["tokens"] = progress["tokens"] or rows * assembly.lane_maker.budget.row_tokens
+    if any(reading < READING for reading in readings.values()):
+        log.warning("The state is from a release that read some records wrongly. The run goes on with today's reading.")
+    if readings:
+        assembly.cut_sources_as(sources)
+        with _holding(blueprint.kept, header.kept):
+            move_back(assembly, progress, readings, same_fields=not by_hand)
+    return Resumed(assembly, progress, sources, header.kept)
+
+
+@contextmanager
+def _holding(kept: dict[str, Any], saved: Mapping[str, Any]) -> Iterator[None]:
+    before = dict(kept)
+    kept.update(saved)
+    try:
+        yield
+    finally:
+        kept.clear()
+        kept.update(before)
+
+
+def _carried_over(
+    assembly: Assembly, header: Header, state: Mapping[str, str]
+) -> tuple[Progress, dict[str, SourcePrint]]:
+    """To the mix and the row length that the assembly has."""
+    saved, now, maker = header.fingerprint, assembly.fingerprint, assembly.lane_maker
     changes = [change for change, _ in mix_differences(saved, now, math.inf)]
     lengths = saved.options.get("seq_len"), now.options.get("seq_len")
     if causes := _causes(assembly, header, bool(changes), lengths[0] != lengths[1]):
@@ -41,7 +88,7 @@ def resumed(assembly: Assembly, state: Mapping[str, str]) -> Resumed:
         sources = {name: one.model_copy(update={"span": one.span or lengths[0]}) for name, one in sources.items()}
     for change in changes:
         log.warning("%s", printable(f"The run goes on after {progress['tokens']:,} tokens with a change: {change}."))
-    return Resumed(progress, sources)
+    return progress, sources
 
 
 def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: bool) -> list[str]:

@@ -8,24 +8,24 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from pydantic import BaseModel, ValidationError
 
-from tokenloom.graphs.state.migrate import migrate_from_1, tokens_in_format_1
+from tokenloom.graphs.state.migrate import EarlierHeader, migrate_from_1
 from tokenloom.nodes.core.digests import digest
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.stream.mix import mix_in
-from tokenloom.nodes.stream.progress import Progress
+from tokenloom.nodes.stream.progress import Progress, no_progress
 from tokenloom.schemas.errors import StateError
-from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX, STATE_VERSION, Fingerprint, Header, LaneEntry
-from tokenloom.schemas.stream import LATEST
+from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX, READING, STATE_VERSION, Fingerprint, Header, LaneEntry
 
 Model = TypeVar("Model", bound=BaseModel)
 _compact = partial(json.dumps, separators=(",", ":"))
 
 
 def write_state(
-    progress: Progress, lanes: int, fingerprint: Fingerprint, kept: dict[str, Any], stream_version: int
+    progress: Progress, lanes: int, fingerprint: Fingerprint, kept: dict[str, Any], geometry: Geometry
 ) -> dict[str, str]:
     header = Header(
-        stream_version=stream_version,
+        geometry=geometry,
         epoch=progress["epoch"],
         step=progress["step"],
         row=progress["row"],
@@ -42,6 +42,12 @@ def write_state(
     return {HEADER_KEY: header, **entries}
 
 
+def start_of_run(state: Mapping[str, str]) -> dict[str, str]:
+    """The state from which that run's first batch follows."""
+    header = read_header(state)
+    return write_state(no_progress(range(header.lanes)), header.lanes, header.fingerprint, header.kept, header.geometry)
+
+
 def read_header(state: Mapping[str, str]) -> Header:
     if not isinstance(state, Mapping) or HEADER_KEY not in state:
         raise StateError(
@@ -51,14 +57,10 @@ def read_header(state: Mapping[str, str]) -> Header:
     version = _parse(_Versioned, state, HEADER_KEY).version
     if version > STATE_VERSION:
         raise StateError(f"The state has format {version}, and this tokenloom reads up to {STATE_VERSION}. Upgrade it.")
-    header = _parse(Header, state, HEADER_KEY)
-    if header.stream_version > LATEST:
-        raise StateError(
-            f"The state has stream version {header.stream_version}, which is later than {LATEST}. Upgrade."
-        )
+    header = _parse(Header if version == STATE_VERSION else EarlierHeader, state, HEADER_KEY)
     _check_seal(state)
-    if header.version == 1:
-        header.tokens = tokens_in_format_1(header)
+    if any(source.reading > READING for source in header.fingerprint.sources.values()):
+        raise StateError("The state is from a later tokenloom, which reads some records in another way. Upgrade it.")
     return header
 
 
@@ -93,7 +95,7 @@ def read_progress(state: Mapping[str, str], lanes: Iterable[int]) -> Progress:
         if entry.header != seal:
             raise StateError(f"Lane {lane} was saved at another step or in another run than the state's header.")
         if header.version == 1:
-            migrate_from_1(entry, header)
+            migrate_from_1(entry, lane, header)
         entries[str(lane)] = entry.model_dump(exclude={"header", "check"})
     return {
         "epoch": header.epoch,
@@ -126,10 +128,10 @@ def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
 def _check_shared_cursors(progress: Progress) -> None:
     """The last node's own part of a cursor holds its place and a checksum of its block."""
     places: dict[tuple[str, int], State] = {}
-    for number, lane in progress["lanes"].items():
+    for lane in progress["lanes"].values():
         for name, cursor in mix_in(lane["chain"]).get("cursors", {}).items():
             place = {**(cursor["chain"] or {}), "source": None}
-            if places.setdefault((name, cursor.get("share", int(number))), place) != place:
+            if places.setdefault((name, cursor["share"]), place) != place:
                 raise _diverged(f"source {name!r}")
 
 

@@ -123,12 +123,6 @@ def tell(topic: str, message: str) -> None:
     _open.get().policy.tell(topic, message)
 
 
-def tell_of_later_version(how: str) -> None:
-    """For a node on an older stream version, where the latest would read the data differently. It warns once."""
-    remedy = "It goes on as it began. Start a new run, without stream_version, for that."
-    tell("stream version", f"This run has an older stream version. In the latest, {how}. {remedy}")
-
-
 def uncounted(*, silent: bool = False) -> Ledger:
     """`with uncounted():` is for work on records that the run counts elsewhere: a restore, or a look ahead.
 

@@ -61,6 +61,10 @@ class Window(Stage[In, Out]):
         """A digest of a window's items, by which a restore notices other content."""
         return 0
 
+    def checks(self, items: list[In]) -> State:
+        # A window of another size may gather the same items, and cut them elsewhere.
+        return {"check": self.checksum(items) + self.wanted}
+
     def more_follows(self) -> bool:
         """False ends the stream before the source's end."""
         return True
@@ -72,7 +76,8 @@ class Window(Stage[In, Out]):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         if initial_state and initial_state["served"]:
-            if not self._fill() or any(self._start[key] != initial_state.get(key) for key in self.compared):
+            compared = initial_state.keys() & self.compared
+            if not self._fill() or any(self._start[key] != initial_state[key] for key in compared):
                 raise changed_data()
             self._served = initial_state["served"]
 
@@ -121,8 +126,7 @@ class Window(Stage[In, Out]):
                 for end in {0, len(outputs) - 1}:
                     self.checked(outputs[end])
                 self._outputs, self._served, self._count, self._span = outputs, 0, len(outputs), span
-                # A window of another size may gather the same items, and cut them elsewhere.
-                self._start = {**start, "check": self.checksum(items) + self.wanted}
+                self._start = start | self.checks(items)
                 return True
             wanted = self.wanted if used or last else wanted * 2
         return False

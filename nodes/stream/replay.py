@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenloom.nodes.core.keys import hashes
 from tokenloom.nodes.core.ledger import book
 from tokenloom.nodes.core.node import Node, State
+from tokenloom.nodes.core.window import changed_data
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Documents, Places, RawRecords, offsets_of
 
@@ -32,7 +33,7 @@ class Replay(Node[Held]):
     ) -> None:
         super().__init__()
         self.gives = type(held)
-        self._held, self._key, self._counts = held, key, counts
+        self._held, self._key, self._counts, self._records = held, key, counts, len(origins)
         number_of = {origin: number for number, origin in enumerate(origins)}
         self._numbers = np.array([number_of[origin] for origin in held.origins], np.uint64)
         self._turns_in_order = self._numbers * np.uint64((2**64 - 1) // len(origins))
@@ -42,6 +43,8 @@ class Replay(Node[Held]):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         self._state = initial_state or {"epoch": 1, "block": 0, "done": 1.0}
+        if self._state.get("of", self._records) != self._records:
+            raise changed_data()
         epoch, block = self._state["epoch"], self._state["block"]
         self._coming = self._whole_epochs(epoch + block) if len(self._block_starts) == 1 else self._parts(epoch, block)
 
@@ -52,7 +55,7 @@ class Replay(Node[Held]):
         item, block, part = next(self._coming)
         if item.epoch > self._state["epoch"] or not self._state["block"]:
             book(self._counts)
-        self._state = {"epoch": item.epoch, "block": block + 1, "done": item.epoch + part}
+        self._state = {"epoch": item.epoch, "block": block + 1, "of": self._records, "done": item.epoch + part}
         return item
 
     def _turns(self, epochs: range) -> NDArray[np.uint64]:

@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.options.common import FREE, PER_SOURCE, Options, Paths
 from tokenloom.schemas.options.pretrain import PackedBatchOptions
 
@@ -75,12 +76,11 @@ class SftOptions(PaddedChatOptions, PackedBatchOptions):
         for name, given in (padded_only if self.packing else packed_only).items():
             if given:
                 raise OptionError(f"{name} does not apply with packing={self.packing!r}. Change one of the two.")
-        if self.group_by_length and self.lane_count > 1:
+        if self.group_by_length and (self.lanes or 1) > 1:
             raise OptionError("group_by_length needs lanes=1: several lanes would interleave its groups.")
 
-    @property
-    def lane_count(self) -> int:
-        return self.lanes or (1 if self.group_by_length else super().lane_count)
+    def lane_count(self, geometry: Geometry) -> int:
+        return self.lanes or (1 if self.group_by_length else super().lane_count(geometry))
 
 
 @dataclass(frozen=True, kw_only=True)

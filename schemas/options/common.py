@@ -17,13 +17,11 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from tokenloom.schemas.errors import DataError, OptionError
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.memory import wrapped
-from tokenloom.schemas.stream import LATEST, STREAM_VERSIONS, StreamVersion, VersionNumber
 
 MIB = 1 << 20
 GIB = 1 << 30
-FOR_AN_OLDER_RUN = "To go on with a run that began on stream version 1, pass stream_version=1."
-"""Ends a refusal that version 1 does not make."""
 
 FREE = "free"
 """Marks an option that does not shape the stream, so a state need not agree on it."""
@@ -54,8 +52,6 @@ class ReadOptions:
 
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
-    stream_version: Annotated[VersionNumber | None, FREE] = None
-    """The rules by which a seed gives rows. By default 2, or that of a loaded state. 1 repeats an older run."""
     storage_options: Annotated[dict[str, Any] | None, FREE, PER_SOURCE] = None
     """Passed to fsspec: credentials, an endpoint."""
     dataset_split: Annotated[str, PER_SOURCE] = "train"
@@ -82,10 +78,6 @@ class ReadOptions:
     """Where remote or compressed shards are kept for random access. By default, in the user's cache folder."""
     cache_bytes: Annotated[PositiveInt, FREE] = 32 * GIB
     """The most that the cache holds."""
-
-    @property
-    def stream(self) -> StreamVersion:
-        return STREAM_VERSIONS[self.stream_version or LATEST]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +170,5 @@ class Options(ReadOptions):
     def endless(self) -> bool:
         return self.repeat and self.epoch_size is None
 
-    @property
-    def lane_count(self) -> int:
-        return self.lanes or (self.stream.lanes if self.endless and self.shuffle else 1)
+    def lane_count(self, geometry: Geometry) -> int:
+        return self.lanes or (geometry.lanes if self.endless and self.shuffle else 1)

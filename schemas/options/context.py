@@ -28,15 +28,6 @@ class DomainOptions(Options):
     min_length: Annotated[NonNegativeInt, PER_SOURCE] = 0
     """Drop raw documents with fewer tokens, special ones included."""
 
-    @property
-    def cut_rows_shuffled(self) -> int:
-        """How many of the rows cut from raw documents are shuffled together, to spread out those of a long one."""
-        stream = self.stream
-        fitting = self.shuffle_window // (
-            stream.cut_rows_bytes_per_token * self.seq_len * stream.window_lanes(self.lane_count)
-        )
-        return min(max(fitting, stream.fewest_cut_rows), stream.most_cut_rows)
-
 
 @dataclass(frozen=True, kw_only=True)
 class MlmOptions(DomainOptions):

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.options.common import PER_SOURCE, Options
 from tokenloom.schemas.records.field_list import parts_of
 
@@ -72,6 +73,5 @@ class FocusedOptions(Options):
         """The N of "doc_aware_kN"."""
         return int(self.packing.partition("_k")[2] or 1)
 
-    @property
-    def lane_count(self) -> int:
-        return (self.lanes or 1) if self.doc_aware else super().lane_count
+    def lane_count(self, geometry: Geometry) -> int:
+        return (self.lanes or 1) if self.doc_aware else super().lane_count(geometry)

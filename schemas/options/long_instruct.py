@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import IdleOptionError
 from tokenloom.schemas.options.chat import IgnoreFields
-from tokenloom.schemas.options.common import FOR_AN_OLDER_RUN, PER_SOURCE, Options
+from tokenloom.schemas.options.common import PER_SOURCE, Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,6 @@ class LongInstructOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.partial_context == "drop" and self.split != "decoder_first" and self.stream.normalises_records:
+        if self.partial_context == "drop" and self.split != "decoder_first":
             problem = f'partial_context="drop" does not apply with split="{self.split}", whose contexts are all full'
-            raise OptionError(f"{problem}. Leave it out. {FOR_AN_OLDER_RUN}")
+            raise IdleOptionError(f"{problem}. Leave it out.")

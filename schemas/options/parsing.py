@@ -23,6 +23,8 @@ def parse_options(schema: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
         options: OptionsT = adapter(schema).validate_python(dict(given))
     except ValidationError as error:
         faults = error.errors()
+        if isinstance(cause := faults[0].get("ctx", {}).get("error"), OptionError) and not faults[0]["loc"]:
+            raise cause from None
         # A misspelt name also shows up as a missing one, which would only confuse.
         misspelt = [fault for fault in faults if fault["type"] == "unexpected_keyword_argument"]
         first_of_each = {fault["loc"][:1]: fault for fault in reversed(misspelt or faults)}

@@ -181,10 +181,11 @@ OF_BOTH_RELEASES = {
     "sliced": _case("sliced", "sliced.jsonl", 40, seq_len=24, **_WINDOW),
     "multimodal": _case("multimodal", "clips.jsonl", 40, modalities=[_SOUND], **_WINDOW),
     "parquet_with_masks": _pretrain("masks.parquet", 20, shuffle_window=64 * KIB),
-    "parquet_of_repeats": _pretrain("repeats.parquet", 3, filter=bool, **_ONE_LANE),
-    "arrow_of_repeats": _pretrain("repeats.arrow", 10, seq_len=16, packing="best_fit", **_ONE_LANE),
+    "parquet_of_repeats": _pretrain("repeats.parquet", 3, filter=bool, shuffle_window=64 * MIB, **_ONE_LANE),
+    "arrow_of_repeats": _pretrain("repeats.arrow", 20, seq_len=4, packing="best_fit", **_ONE_LANE),
     "sliced_parquet": _case("sliced", "sliced.parquet", 12, seq_len=24, shuffle_window=64 * KIB),
     "unigram": _pretrain("a.jsonl.gz", 4, tokenizer="google-t5/t5-small", **_ONE_LANE),
+    "doc_aware_parquet": _case("focused", "a.parquet", 10, packing="doc_aware", repeat=False, shuffle_window=64 * KIB),
     "hooks_plain": _case("build", "zst", 40, steps=_plain_steps, **_WINDOW),
 }
 
@@ -200,8 +201,8 @@ SINCE_THE_SECOND = {
     ),
     "two_shares": _pretrain("large.jsonl", 30, lanes=None, shuffle_window=4 * MIB),
     "six_sources": _pretrain(_SIX, 20),
-    "small_sources": _pretrain(_weighted(_sources(a=_SIZED[700], b=_SIZED[1500], c="small.jsonl"), 1, 2, 1), 25),
-    "held_source": _case("pretrain", "plain.jsonl", 40, seq_len=128),
+    "small_sources": _pretrain(_weighted(_sources(a=_SIZED[700], b=_SIZED[1500], c="small.jsonl"), 2, 2, 1), 40),
+    "held_source": _case("pretrain", "plain.jsonl", 40, seq_len=256),
     "unheld_source": _case("pretrain", ["plain.jsonl", "array.json", "keyed.json"], 40, seq_len=256),
     "union_of_strands": _pretrain(_sources(a="large.jsonl", b=_SIZED[200], c=_SIZED[300]), 10),
     "union_of_long_strands": _pretrain(_sources(a="large.jsonl", b="large.jsonl", c=_SIZED[300], d=_SIZED[500]), 10),
@@ -220,6 +221,8 @@ SINCE_THE_SECOND = {
     "own_steps": _case("build", "zst", 40, steps=_plain_steps, repeat=True, **_WINDOW),
     "own_steps_after_the_mix": Case("build", "zst", 60, {"steps": _steps_after_the_mix, **_WINDOW}),
     "hooks_beside_steps": _case("build", "zst", 40, steps=_plain_steps, **_WINDOW),
+    "hooks_with_a_mapper": _case("build", "zst", 40, steps=_plain_steps, **_WINDOW),
+    "first_version_sliced": OF_BOTH_RELEASES["sliced_parquet"],
     "first_version_in_format_2": _pretrain(_MIX, 60, lanes=4),
 }
 
@@ -236,7 +239,8 @@ DIRTY = {
     "marked_chats_grouped": _case("sft", "dirty/chats.jsonl", 20, seq_len=256, group_by_length=True, **_WINDOW),
     "spaced_csv": _pretrain("dirty/spaced.csv", 20, seq_len=32, **_ONE_LANE),
     "cr_lines": _pretrain("dirty/cr", 20, seq_len=32, shuffle_window=64 * KIB, **_ONE_LANE),
-    "cr_lines_uncut": _pretrain("dirty/cr", 20, seq_len=32, **_ONE_LANE),
+    "cr_lines_in_a_window": _case("pretrain", ["dirty/cr/mac.txt", "dirty/rest.jsonl"], 20, seq_len=32, repeat=False),
+    "cr_lines_in_splits": _pretrain("dirty/cr", 18, seq_len=32, shuffle_window=16 * KIB, **_ONE_LANE),
 }
 """The first release read these wrongly, and the second rightly."""
 

@@ -168,6 +168,7 @@ def _dirty_files():
     yield "dirty/empty.jsonl", lines(one for record in padded for one in (record, {"text": ""}))
     yield "dirty/splits/train.jsonl", lines(padded)
     yield "dirty/splits/test.jsonl", lines(_padded(HELD_OUT))
+    yield "dirty/rest.jsonl", lines(padded[600:])
     yield "dirty/chats.jsonl", lines(_marked_chats())
     yield "dirty/spaced.csv", "".join(["meta, text\n", *(f"{one['meta']}, {one['text']}\n" for one in padded)]).encode()
     yield "dirty/cr/mac.txt", "\r".join(marked(TRAINING[:600])).encode()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import torch.distributed.checkpoint as dcp
+from torchdata.nodes import Mapper
 from writers import write_arrow, write_bytes, write_parquet
 
 from released.cases import CASES, DIRTY, IDLE, OF_BOTH_RELEASES, new_encoders
@@ -43,7 +44,7 @@ def write_library_formats(scratch):
 def as_released(name, encoder):
     """A case in the words that only the releases take."""
     case = CASES[name]
-    if name == "first_version_in_format_2":
+    if name.startswith("first_version"):
         return case._replace(options=case.options | {"stream_version": 1})
     if not name.startswith("hooks"):
         return case
@@ -61,6 +62,10 @@ def as_released(name, encoder):
         }
     elif name == "hooks_plain":
         hooks["rows"] = lambda records, source: nodes.ConcatPack(nodes.Tokenize(records, encoder), seq_len)
+    elif name == "hooks_with_a_mapper":
+        hooks["rows"] = lambda records, source: nodes.ConcatPack(
+            Mapper(nodes.Tokenize(records, encoder), lambda item: item), seq_len
+        )
     else:
         hooks |= {"steps": [nodes.Tokenize.step(), nodes.ConcatPack.step()], "seq_len": seq_len}
     options = {name: value for name, value in case.options.items() if name not in ("steps", "seq_len")}

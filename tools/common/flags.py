@@ -82,8 +82,7 @@ def _recipe_behind(loader: Any) -> dict[str, Any]:
     if not hasattr(loader, "blueprint"):
         raise OptionError(f"Pass a recipe, a graph's name or a loader, not {loader!r:.80}.")
     layout = {"rank": loader.layout.rank, "world_size": loader.layout.world_size, "mesh": None}
-    found = {"tokenizer": loader.encoder, "stream_version": loader.options.stream_version}
-    return {**loader.blueprint.recipe, **layout, **found}
+    return {**loader.blueprint.recipe, **layout, "tokenizer": loader.encoder}
 
 
 def _named(name: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from tokenloom.tools.common.flags import Target, Words, recipe_from_words, recip
 from tokenloom.tools.common.loaders import loader_to_view, without_loss_notices
 from tokenloom.tools.common.terminal import AsJson, plain, progress, say, say_json
 from tokenloom.tools.inspect.page import page_of
-from tokenloom.tools.inspect.replay import doubt_about_layout, replay
+from tokenloom.tools.inspect.replay import doubt_about_layout, own_start, replay
 from tokenloom.tools.inspect.spans import RowView, Span, Speller
 from tokenloom.tools.inspect.view import BatchView, Charts, View
 from tokenloom.tools.state.files import read_state
@@ -36,7 +36,7 @@ def inspect(
     **options: Any,
 ) -> View:
     """The batches from `step` on, of `rank` or else of every rank. `html` names a page to write, with charts."""
-    recipe = recipe_of(target, data, **options)
+    recipe, state = recipe_of(target, data, **options), state or own_start(target)
     if "batch_size" not in recipe and (step or state):
         raise OptionError("Which rows a step holds depends on the run's batch size. Pass it, and its world size.")
     first = loader_to_view(recipe)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.state import HEADER_KEY
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ def replay(
 
     A state cannot be wound back. So for an earlier step the run is made again from its start, and must reach the state.
     """
-    from tokenloom.graphs.state.saved import read_header, write_state
-    from tokenloom.nodes.stream.progress import no_progress
+    from tokenloom.graphs.state.saved import read_header, start_of_run
 
     if state is None:
         return _batches_at(loader, step or 0, count, advance)
@@ -29,17 +29,26 @@ def replay(
     header, saved = read_header(state), loader.state_dict()
     if step is None or step >= header.step:
         return _batches_at(loader, header.step if step is None else step, count, advance)
-    start = no_progress(range(header.lanes))
-    loader.load_state_dict(write_state(start, header.lanes, header.fingerprint, header.kept, header.stream_version))
+    loader.load_state_dict(start_of_run(saved))
     before = _batches_at(loader, step, min(count, header.step - step), advance)
     _batches_at(loader, header.step, 0, advance)
-    if _standing(loader.state_dict()) != _standing(saved):
+    if not _agrees(_standing(saved), _standing(loader.state_dict())):
         raise StateError(
             f"A run of {header.step:,} steps with these options does not end at the state. Pass the run's batch size "
             f"and world size or, if those or the mix changed on the way, a state from before step {step:,}."
         )
     loader.load_state_dict(state)
     return before + _batches_at(loader, header.step, count - len(before), advance)
+
+
+def own_start(target: object) -> Mapping[str, str] | None:
+    """A loader's first position, if a loaded state has given it another order than its options alone do."""
+    from tokenloom.graphs import Loader
+    from tokenloom.graphs.state.saved import start_of_run
+
+    if isinstance(target, Loader) and target.assembly.chains.geometry != GEOMETRY:
+        return start_of_run(target.state_dict())
+    return None
 
 
 def _batches_at(loader: "Loader", step: int, count: int, advance: Callable[[int], None]) -> list[Batch]:
@@ -52,9 +61,16 @@ def _batches_at(loader: "Loader", step: int, count: int, advance: Callable[[int]
     return list(islice(chain.from_iterable(repeat(loader)), count))
 
 
-def _standing(state: Mapping[str, str]) -> list[object]:
+def _standing(state: Mapping[str, str]) -> dict[str, object]:
     lanes = {key: json.loads(entry)["chain"] for key, entry in state.items() if key != HEADER_KEY}
-    return [state[HEADER_KEY], lanes]
+    return {HEADER_KEY: state[HEADER_KEY], **lanes}
+
+
+def _agrees(saved: object, reached: object) -> bool:
+    """An earlier format has some other keys, and lacks the estimates in "done" and "open"."""
+    if isinstance(saved, dict) and isinstance(reached, dict):
+        return all(_agrees(saved[key], reached[key]) for key in (saved.keys() & reached.keys()) - {"done", "open"})
+    return saved == reached
 
 
 def doubt_about_layout(loader: "Loader", state: Mapping[str, str]) -> str | None:

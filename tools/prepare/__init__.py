@@ -13,9 +13,10 @@ from typing import Annotated, Any
 import typer
 
 from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.state import READING
 from tokenloom.tools.common.flags import Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.terminal import AsJson, progress, say, say_json, say_table
-from tokenloom.tools.prepare.output_folder import OutputFolder, stream_version_in
+from tokenloom.tools.prepare.output_folder import OutputFolder
 
 PART_BYTES = 128 * MIB
 _ONE_PASS = {
@@ -64,18 +65,14 @@ class _Job:
 
         recipe = recipe_to_store(recipe)
         self._graph = recipe["graph"]
-        loader = loader_of({**stream_version_in(out), **recipe, **_ONE_PASS, **_ONE_RANK})
+        loader = loader_of({**recipe, **_ONE_PASS, **_ONE_RANK})
         place: dict[str, Any] = {name: recipe.get(name) for name in _ONE_RANK}
         self.options = replace(loader.options, **place)
         self._loader, self._parts = loader, parts_of(loader, part_bytes)
         self._folders = folders_for(loader)
-        fingerprint = read_header(loader.state_dict()).fingerprint.model_dump(mode="json")
-        plan = {
-            "part_bytes": part_bytes,
-            "stream_version": loader.options.stream_version,
-            **fingerprint,
-            **versions_of(loader),
-        }
+        of_a_run = {"sources": {"__all__": {"reading", "whole_folders"}}}
+        fingerprint = read_header(loader.state_dict()).fingerprint.model_dump(mode="json", exclude=of_a_run)
+        plan = {"part_bytes": part_bytes, "reading": READING, **fingerprint, **versions_of(loader)}
         self.folder = OutputFolder(out, plan, len(self._parts), defaults_of(loader.options))
 
     def write(self, number: int) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.nodes.core.ledger import Ledger, Policy, tell_of_later_version
 from tokenloom.nodes.io.sources.domains import domain_lists, roots_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.places import locate
@@ -43,13 +42,7 @@ def _subfolders(source: Source[Any]) -> dict[DataFile, list[str]]:
     lists = domain_lists(options.domains) if options.domains else []
     named = {name for domains in lists for domain in domains for name in domain.split("/")}
     # A loader would pass over a hidden folder, and would choose among the folders of splits a second time.
-    below = {
+    return {
         file: [name.lstrip("".join(_HIDING)) for name in path[depth:] if name in named or not splits_named_in(name)]
         for file, path in paths.items()
     }
-    if options.stream.divides_folders:
-        return below
-    if any(below.values()):
-        with Ledger(Policy()):
-            tell_of_later_version("prepare keeps the data's subfolders")
-    return {}

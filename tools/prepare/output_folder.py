@@ -30,7 +30,7 @@ class OutputFolder:
             raise OptionError("--out must be a folder on a local or mounted disk, not a URL. Upload it afterwards.")
         self.path = Path(path).resolve()
         self._plan, self._parts = {"version": VERSION, "parts": parts, **plan}, parts
-        self._work, self._defaults = _work_beside(self.path), defaults
+        self._work, self._defaults = self.path.with_name(f".{self.path.name}.partial"), defaults
         self._marks = self._work / _MARKS
         self._in_use = self._marks / _IN_USE
 
@@ -87,7 +87,12 @@ class OutputFolder:
         manifest = folder / MANIFEST
         if not manifest.exists():
             raise OptionError(f"{folder} holds something else than prepared data. Choose another --out.")
-        plan = _plan_in(manifest)
+        plan = json.loads(manifest.read_bytes())["plan"]
+        if plan.setdefault("reading", plan.get("stream_version", 1)) != self._plan["reading"]:
+            raise OptionError(
+                f"{folder} is from another release of tokenloom, which read some records in another way. A finished "
+                "folder still opens as it is. To prepare the data again, remove it, or choose another --out."
+            )
         plan["options"] = self._defaults | plan["options"]
         if other := [name for name in self._plan if plan.get(name) != self._plan[name]]:
             raise OptionError(
@@ -99,22 +104,6 @@ class OutputFolder:
         draft = self._marks / f"{os.urandom(8).hex()}.draft"
         draft.write_text(json.dumps(value), encoding="utf-8")
         _publish(draft, path)
-
-
-def stream_version_in(out: str | os.PathLike[str]) -> dict[str, int]:
-    """That of an earlier attempt, which goes on as it began."""
-    path = Path(out).resolve()
-    begun = [path, *[_work_beside(path)] * (_work_beside(path) / _MARKS / _IN_USE).exists()]
-    manifests = [folder / MANIFEST for folder in begun if (folder / MANIFEST).is_file()]
-    return {"stream_version": _plan_in(manifests[0])["stream_version"]} if manifests else {}
-
-
-def _work_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def _plan_in(manifest: Path) -> dict[str, Any]:
-    return {"stream_version": 1, **json.loads(manifest.read_bytes())["plan"]}
 
 
 def _publish(draft: Path, path: Path) -> None:

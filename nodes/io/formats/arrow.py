@@ -123,7 +123,7 @@ class ArrowTable:
                 batch.validate()
                 rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
                 self._packed = self._packed or not _lies_in(batch, buffer)
-                if self._reading.options.stream.decoded_batch_bytes and has_dictionary(schema):
+                if self._reading.geometry.weighs_repeated_values and has_dictionary(schema):
                     _validate(batch)
                     decoded += int(row_sizes(batch).sum())
         self._unpacked_size = size

@@ -9,7 +9,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.nodes.core.ledger import tell_of_later_version
 from tokenloom.nodes.io.formats.base import Shard
 from tokenloom.nodes.io.formats.indexed import Indexed
 from tokenloom.nodes.io.read.faults import damaged, record_too_large
@@ -55,12 +54,9 @@ class MegatronTable:
         if not edges or self._index.size < _HEADER.size + 12 * self._sequences + 8 * edges:
             raise damaged(self._index, f"it is too short for its {self._sequences:,} sequences")
         # Some writers never end a document, so their index lists sequences alone.
-        self._by_sequence = edges == 1 and self._sequences > 0
-        if self._by_sequence and not self._options.stream.tidies_files:
-            tell_of_later_version(f"the sequences of {file.url} are read, although its index lists no documents")
-            self._by_sequence = False
-        self._dtype, self._rows = np.dtype(_DTYPES[code]), self._sequences if self._by_sequence else edges - 1
-        self._shard_rows = max(1, self._rows * self._options.stream.megatron_shard_bytes // max(1, file.size))
+        self.by_sequence: bool = edges == 1 and self._sequences > 0
+        self._dtype, self._rows = np.dtype(_DTYPES[code]), self._sequences if self.by_sequence else edges - 1
+        self._shard_rows = max(1, self._rows * reading.geometry.megatron_shard_bytes // max(1, file.size))
         firsts = [*range(0, self._rows, self._shard_rows), self._rows]
         self.shards = [
             Shard(stop - first, file.size * (stop - first) // self._rows) for first, stop in pairwise(firsts)
@@ -99,7 +95,7 @@ class MegatronTable:
         """Where each sequence starts in the .bin, and each document's first sequence."""
         data, count = memoryview(buffer)[_HEADER.size :], self._sequences
         pointers = data[4 * count : 12 * count].cast("q")
-        documents = range(count + 1) if self._by_sequence else data[12 * count :][: 8 * self._rows + 8].cast("q")
+        documents = range(count + 1) if self.by_sequence else data[12 * count :][: 8 * self._rows + 8].cast("q")
         end = pointers[-1] + data[: 4 * count].cast("i")[-1] * self._dtype.itemsize if count else 0
         if end != self._file.size:
             raise damaged(self._file, f"it has {self._file.size:,} bytes, and its .idx says {end:,}")

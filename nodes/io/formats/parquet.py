@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any, BinaryIO
@@ -40,7 +41,7 @@ class Parquet(Format):
 
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:
         edges = [0]
-        if file.size >= reading.options.stream.parquet_fewest_splits * split_bytes:
+        if file.size >= reading.geometry.parquet_fewest_splits * split_bytes:
             with suppress(FileError):  # It is raised when the file is read.
                 for start in ParquetTable(file, reading).starts:
                     if start - edges[-1] >= split_bytes:
@@ -79,6 +80,8 @@ class ParquetTable:
 
     def blocks(self, split: Split, row: int) -> Iterator[BlockAndCursor]:
         groups, limit = self._groups_of(split, row), self._reading.options.max_record_bytes
+        main = None if self._reading.geometry.weighs_all_columns else self._reading.main
+        weighed = main and projection(self.columns, replace(self._reading, fields=main))
         with blaming(self._file):
             for number, group in enumerate(groups):
                 for distance, later in enumerate(groups[number : number + 1 + _GROUPS_AHEAD]):
@@ -86,7 +89,8 @@ class ParquetTable:
                 first = self._firsts[group]
                 for batch in self._read(group, self._reading.block_bytes):
                     if first >= row:
-                        size = max(1, sum(map(_bytes_in, batch.columns)) // batch.num_rows)
+                        columns = (batch.select(weighed) if weighed else batch).columns
+                        size = max(1, sum(map(_bytes_in, columns)) // batch.num_rows)
                         records = records_within(limit, batch, bool(self._projection), rows_past(limit, batch))
                         yield rows_block(self._file, first, records, size)
                     first += batch.num_rows
@@ -136,15 +140,14 @@ class ParquetTable:
         write_batches(self._file, self._read(group, 2 * MIB), self._reading, stream)
 
     def _read(self, group: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
-        (left, size), options = self.shards[group], self._reading.options
-        rows = min(max(1, batch_bytes * left // size), options.stream.parquet_rows_at_once)
+        (left, size), options, geometry = self.shards[group], self._reading.options, self._reading.geometry
+        rows = min(max(1, batch_bytes * left // size), geometry.parquet_rows_at_once)
         chunks = self._chunks_of(group)
         if sum(chunk.total_uncompressed_size for chunk in chunks) > max(
             _ALWAYS_DECODED, left * options.max_record_bytes
         ):
             raise of_the_file(record_too_large(options.max_record_bytes)).at(self._file, self._firsts[group])
-        if most := options.stream.decoded_batch_bytes:
-            rows = rows_that_fit(self._file, chunks, left, rows, most, options)
+        rows = rows_that_fit(self._file, chunks, left, rows, geometry.decoded_batch_bytes, options)
         reader = self._open(self._footer, self._remote_ranges(group))
         for batch in reader.iter_batches(rows, [group], self._projection, use_threads=False):
             left -= batch.num_rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.ledger import count, tell_of_later_version
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.formats.base import Format
 from tokenloom.nodes.io.formats.separated_header import Preamble, as_needed, is_spaced, preamble_of, separator_in
 from tokenloom.nodes.io.read.blocks import Blocks, Record, in_blocks
@@ -38,19 +38,18 @@ class Separated(Format):
         return Blocks(lambda cursor: in_blocks(file, self._records(file, reading, cursor), reading.block_bytes))
 
     def _records(self, file: DataFile, reading: Reading, cursor: list[int] | None) -> Iterator[Record]:
-        options, tidies = reading.options, reading.options.stream.tidies_files
+        options = reading.options
         # The module has one limit for the whole process, and by default it is shorter than a book.
         csv.field_size_limit(max(csv.field_size_limit(), options.max_record_bytes))
-        preamble = preamble_of(head_of(file, options), self._separators, reading) if tidies else Preamble()
+        preamble = preamble_of(head_of(file, options), self._separators, reading)
         if cursor is None:
             count("dropped/title_line", preamble.titles, f"It is above the header of {file.url}.")
         lines = NumberedLines(file, options)
         header = next(islice((line for line in lines if line.strip()), preamble.lines, None), None)
         if header is None:
             return
-        dialect = self._dialect(file, header.decode(errors="replace"), preamble, tidies)
-        names = _names(file, lines, dialect, header)
-        names = as_needed(names, reading) if tidies else names
+        dialect = self._dialect(header.decode(errors="replace"), preamble)
+        names = as_needed(_names(file, lines, dialect, header), reading)
         lines = NumberedLines(file, options, cursor) if cursor else lines
         for row in _rows(file, lines, dialect):
             if dialect.separator == "\t" and isinstance(row, list) and _may_be_several(row):
@@ -61,12 +60,9 @@ class Separated(Format):
             if isinstance(row, RecordError) or any(map(str.strip, row)):
                 yield _record(names, row), lines.first_line, lines.record_size, lines.cursor
 
-    def _dialect(self, file: DataFile, header: str, preamble: Preamble, tidies: bool) -> _Dialect:
+    def _dialect(self, header: str, preamble: Preamble) -> _Dialect:
         separator = preamble.separator or separator_in(header, self._separators)
-        spaced = is_spaced(header, separator)
-        if spaced and not tidies:
-            tell_of_later_version(f"the spaces after the separators in {file.url} are no part of the values")
-        return _Dialect(separator, spaced and tidies)
+        return _Dialect(separator, is_spaced(header, separator))
 
 
 def _names(file: DataFile, lines: NumberedLines, dialect: _Dialect, header: bytes) -> list[str]:

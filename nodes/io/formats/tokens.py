@@ -83,7 +83,7 @@ class UpToEos(Delimited):
 def _equal_records(split: Split, reading: Reading, cursor: int | None) -> Iterator[BlockAndCursor]:
     file, options = split.file, reading.options
     header = header_of(file, options)
-    length = header.row_length or reading.span
+    length = header.row_length or reading.record_tokens
     size, stride = length * header.dtype.itemsize, 1 if header.row_length else length
     if header.row_length:
         file.unit = "row"

@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-from tokenloom.nodes.core.ledger import tell_of_later_version
 from tokenloom.nodes.io.read.decompress import Decompress
 from tokenloom.nodes.io.read.read import Read
 from tokenloom.schemas.errors import FileError
@@ -31,7 +30,6 @@ def head_of(file: DataFile, options: ReadOptions) -> bytes:
 
 
 def start_of(file: DataFile, options: ReadOptions) -> TextStart:
-    """What this stream version makes of it."""
     whole = None
     if "start" not in file.meta:
         head, is_whole = _head_of(file, options)
@@ -39,10 +37,7 @@ def start_of(file: DataFile, options: ReadOptions) -> TextStart:
         file.meta["start"] = in_cr, _ARRAY_OF_OBJECTS.match(head) is not None and not _LIST_OF_MESSAGES.match(head)
         whole = head if is_whole else None
     in_cr, is_array = file.meta["start"]
-    tidies = options.stream.tidies_files
-    if in_cr and not tidies:
-        tell_of_later_version(f"each CR in {file.url} ends a line")
-    return TextStart(in_cr and tidies, is_array and tidies, whole)
+    return TextStart(in_cr, is_array, whole)
 
 
 def _head_of(file: DataFile, options: ReadOptions) -> tuple[bytes, bool]:

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, cast
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keys import key_of, permutation
+from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.records.waiting import Waiting
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import RawRecords, offsets_of
-from tokenloom.schemas.stream import STREAM_VERSIONS
 
 
 class _Blocks(Sequence[RawRecords]):
@@ -33,6 +36,7 @@ class Shuffle(Window[Any, RawRecords]):
 
     takes = gives = RawRecords
     within_epoch = True
+    compared = (*Window.compared, "records")
 
     def __init__(
         self,
@@ -41,11 +45,11 @@ class Shuffle(Window[Any, RawRecords]):
         key: int = 0,
         *,
         block_bytes: int | None = None,
-        stream_version: int = 1,
+        geometry: Geometry = GEOMETRY,
     ) -> None:
         super().__init__(source, window_bytes)
-        self._key, self._stream = key, STREAM_VERSIONS[stream_version]
-        self._block_bytes = block_bytes or self._stream.block_bytes
+        self._key, self._overhead = key, geometry.record_overhead
+        self.block_bytes = block_bytes or geometry.block_bytes
 
     def pull(self) -> Waiting:
         return Waiting.of(super().pull())
@@ -57,7 +61,12 @@ class Shuffle(Window[Any, RawRecords]):
         return block
 
     def size(self, item: Waiting) -> int:
-        return int(item.sizes.sum()) + self._stream.record_overhead * len(item.sizes)
+        return int(item.sizes.sum()) + self._overhead * len(item.sizes)
+
+    def checks(self, items: list[Waiting]) -> State:
+        """Of which records the window holds, and not of their content: the packers check that."""
+        places = joined([column for item in items for column in (item.positions, item.sizes)])
+        return super().checks(items) | {"records": crc32(places.data)}
 
     def part_in(self, outputs: int) -> float:
         return self._parts[outputs]
@@ -66,7 +75,7 @@ class Shuffle(Window[Any, RawRecords]):
         window = Waiting.join(items)
         order = permutation(key_of(self._key, window.epoch, self.mark), len(window.sizes))
         self.mark += 1
-        starts = offsets_of(window.sizes[order] + self._stream.record_overhead)
-        edges = np.unique(np.searchsorted(starts, [*range(0, starts[-1], self._block_bytes), starts[-1]]))
+        starts = offsets_of(window.sizes[order] + self._overhead)
+        edges = np.unique(np.searchsorted(starts, [*range(0, starts[-1], self.block_bytes), starts[-1]]))
         self._parts: list[float] = (starts[edges] / max(1, starts[-1])).tolist()
         return _Blocks(window, [order[a:b] for a, b in pairwise(edges)]), int(starts[-1])

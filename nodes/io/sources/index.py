@@ -53,6 +53,7 @@ class Index:
                     sizes.append(shard.size * (last - first) // shard.rows)
         self.firsts, self.counts, self.sizes = (np.array(column, np.int64) for column in (firsts, counts, sizes))
         self.rows = int(self.counts.sum())
+        self.rows_used = self.rows - int(self.counts[[file.left_out for file in self.files]].sum())
 
     def expect(self, reader: Hashable, shards: list[int]) -> None:
         """Says which shards a reader wants soon. The next `fetch` starts on them, so skipped rows cost nothing."""

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from tokenloom.nodes.core.keys import key_of, permutation, permuted
 from tokenloom.nodes.core.node import Node, State
+from tokenloom.nodes.core.window import changed_data
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.files import Place
@@ -16,14 +17,12 @@ _SHARDS_AHEAD = 2
 
 def shards_per_group(source: Source[Options]) -> int:
     """How many shards are shuffled together: all, unless they have to be downloaded or decompressed."""
-    index, options = source.index, source.options
+    index, options, geometry = source.index, source.options, source.geometry
     if index.direct or not options.shuffle or not index.rows:
         return len(index.files)
-    group_bytes = (
-        options.stream.windows_per_group * options.shuffle_window // options.stream.window_lanes(options.lane_count)
-    )
+    group_bytes = geometry.windows_per_group * options.shuffle_window // geometry.dividing_the_window(source.lanes)
     fitting = group_bytes // max(1, int(index.sizes.mean()))
-    return min(len(index.files), max(options.stream.fewest_shards_in_group, fitting))
+    return min(len(index.files), max(geometry.fewest_shards_in_group, fitting))
 
 
 class Indices(Node[Places]):
@@ -34,7 +33,7 @@ class Indices(Node[Places]):
     def __init__(self, source: Source[Options], epoch: int = 0, lane: LaneId | None = None) -> None:
         super().__init__()
         self._data, self._epoch, self._lane = source, epoch, lane or LaneId()
-        self._stream = source.options.stream
+        self._geometry = source.geometry
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
@@ -44,14 +43,17 @@ class Indices(Node[Places]):
         self._order = permutation(self._key, shards) if options.shuffle else np.arange(shards)
         self._starts = offsets_of(index.counts[self._order])
         self._groups = np.append(self._starts[: -1 : shards_per_group(self._data) or 1], index.rows)
-        fitting = self._stream.block_bytes * index.rows // max(1, int(index.sizes.sum()))
-        self._block_rows = min(self._stream.indices_at_once, max(1, fitting))
+        fitting = self._geometry.block_bytes * index.rows // max(1, int(index.sizes.sum()))
+        self._block_rows = min(self._geometry.indices_at_once, max(1, fitting))
         self._first, self._stop = (index.rows * number // lane.of for number in (lane.number, lane.number + 1))
         self._next: int = initial_state["row"] if initial_state else self._first
         self._drawn: list[Place] = []
+        if initial_state and initial_state.get("of", index.rows) != index.rows:
+            raise changed_data()
 
     def get_state(self) -> State:
-        return {"row": self._next, "done": self._epoch + (self._next - self._first) / max(1, self._stop - self._first)}
+        done = self._epoch + (self._next - self._first) / max(1, self._stop - self._first)
+        return {"row": self._next, "of": self._data.index.rows, "done": done}
 
     def next(self) -> Places:
         if self._next >= self._stop:
@@ -66,11 +68,11 @@ class Indices(Node[Places]):
         """The next few whole blocks, since permuting costs little more for many rows than for one."""
         group = int(np.searchsorted(self._groups, self._next, "right")) - 1
         low, high = self._groups[group : group + 2].tolist()
-        stop = min(high, self._stop, self._next + self._stream.indices_at_once // self._block_rows * self._block_rows)
+        stop = min(high, self._stop, self._next + self._geometry.indices_at_once // self._block_rows * self._block_rows)
         rows = np.arange(self._next, stop)
         if self._data.options.shuffle:
             rows = low + permuted(
-                key_of(self._key, group), high - low, rows - low, self._stream.largest_sorted_permutation
+                key_of(self._key, group), high - low, rows - low, self._geometry.largest_sorted_permutation
             )
         slots = np.searchsorted(self._starts, rows, "right") - 1
         index, shards = self._data.index, self._order[slots]

@@ -57,15 +57,15 @@ class Interleave(Node[RawRecords]):
     ) -> None:
         super().__init__()
         self.data, self._epoch, self._lane, self._gauge = source, epoch, lane or LaneId(), gauge
-        width = width or math.ceil(source.options.stream.open_splits / self._lane.of)
+        width = width or math.ceil(source.geometry.open_splits / self._lane.of)
         self._width = width if source.options.shuffle else 1
         self._holdout = Holdout(source, partial(_stream, reading=source.reading))
         self._reading = replace(source.reading, block_bytes=turn_bytes) if turn_bytes else source.reading
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._shares = shares_of(self.data, self._epoch, self._lane)
-        self._before = list(accumulate((share.size for share in self._shares), initial=0.0))
+        self.shares = shares_of(self.data, self._epoch, self._lane)
+        self._before = list(accumulate((share.size for share in self.shares), initial=0.0))
         self._opened: int = initial_state["opened"] if initial_state else 0
         self._open: deque[_Open] = deque()
         self._announced = self._opened
@@ -87,13 +87,13 @@ class Interleave(Node[RawRecords]):
     def next(self) -> RawRecords:
         while True:
             self._fetch_ahead()
-            while len(self._open) < self._width and self._opened < len(self._shares):
+            while len(self._open) < self._width and self._opened < len(self.shares):
                 self._open_share(self._opened, None)
                 self._opened += 1
             if not self._open:
                 raise StopIteration
             chain, (number, _, read), _ = self._open.popleft()
-            share = self._shares[number]
+            share = self.shares[number]
             try:
                 whole = next(chain)
                 block = self._ours(whole, share)
@@ -109,20 +109,20 @@ class Interleave(Node[RawRecords]):
     def _fetch_ahead(self) -> None:
         """Starts on the splits that open now and next, so that remote ones don't each wait for a round trip."""
         later = _SPLITS_AHEAD if self._opened else 0
-        stop = min(len(self._shares), self._opened + self._width - len(self._open) + later)
-        for share in self._shares[self._announced : stop]:
+        stop = min(len(self.shares), self._opened + self._width - len(self._open) + later)
+        for share in self.shares[self._announced : stop]:
             if pieces_of(share.split.file):
                 FORMATS[share.split.file.format].fetch_ahead(share.split, self._reading)
         self._announced = max(self._announced, stop)
 
     def _open_share(self, number: int, state: State | None, read: int = 0) -> None:
-        chain = _stream(self._shares[number].split, self._reading)
+        chain = _stream(self.shares[number].split, self._reading)
         if state is not None:
             chain.reset(state)
         self._keep_open(chain, number, state, read)
 
     def _keep_open(self, chain: BaseNode[RawRecords], number: int, state: State | None, read: int) -> None:
-        share = self._shares[number]
+        share = self.shares[number]
         part = self._gauge.part_of(share.split, read) if self._gauge else 0
         self._open.append(_Open(chain, [number, state, read], share.size * (1 - part)))
 

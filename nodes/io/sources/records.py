@@ -7,7 +7,8 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.ledger import uncounted
+from tokenloom.nodes.core.ledger import count, uncounted
+from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.records.columns import RenameColumns
 from tokenloom.nodes.io.records.functions import Filter, Transform
@@ -15,6 +16,7 @@ from tokenloom.nodes.io.records.parse import Parse
 from tokenloom.nodes.io.sources.fetch import Fetch
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
+from tokenloom.nodes.io.sources.passes import Block
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.items import Places, Records
 from tokenloom.schemas.options.common import Options
@@ -31,10 +33,25 @@ def records_of(source: Source[Options], raw: BaseNode[Any] | None = None) -> Bas
 
 
 def stored_records(source: Source[Options], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
-    first: BaseNode[Any] = raw or (Indices(source) if source.indexed else Interleave(source))
+    first: BaseNode[Any] = without_left_out(source, raw or (Indices(source) if source.indexed else Interleave(source)))
     if getattr(first, "gives", None) is Places:
         return Fetch(first, source)
     return Parse(first, source.reading.fields, source.options.max_json_depth, source.reading.optional)
+
+
+def without_left_out(source: Source[Options], raw: BaseNode[Any]) -> BaseNode[Any]:
+    return DropOtherSplits(raw) if source.left_out else raw
+
+
+class DropOtherSplits(Map[Block, Block]):
+    """It follows the shuffle, so that the other records keep their order."""
+
+    costly = False
+
+    def apply(self, item: Block) -> Block:
+        kept = [number for number, (file, _) in enumerate(item.origins) if not file.left_out]
+        count("dropped/other_split", len(item.origins) - len(kept))
+        return item.take(kept)
 
 
 def with_all_fields(source: Source[Options]) -> Source[Options]:

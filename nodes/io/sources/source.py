@@ -18,6 +18,7 @@ from tokenloom.nodes.io.storage.listing import select_files
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.schemas.files import Split
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.memory import InMemory
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.context import DomainOptions
@@ -27,14 +28,22 @@ _OPTION_OF = {"text": "text_unit", "bin": "token_dtype", "npy": "token_dtype"}
 
 
 class Source(Generic[OptionsT]):
-    """Making one lists its files and reads none that holds data."""
+    """Making one lists its files and reads none that holds data. `whole_folders` also lists a folder's other splits."""
 
     def __init__(
-        self, name: str, options: OptionsT, weight: float | None = None, reading: Reading | None = None
+        self,
+        name: str,
+        options: OptionsT,
+        weight: float | None = None,
+        reading: Reading | None = None,
+        geometry: Geometry = GEOMETRY,
+        whole_folders: bool = False,
     ) -> None:
         self.name, self.options, self.weight = name, options, weight
-        self.reading = replace(reading or Reading(), options=options, block_bytes=_turn_bytes(options))
-        selection = _selection(name, options)
+        self.geometry, self.lanes, self.whole_folders = geometry, options.lane_count(geometry), whole_folders
+        turn = _turn_bytes(options, geometry)
+        self.reading = replace(reading or Reading(), options=options, geometry=geometry, block_bytes=turn)
+        selection = _selection(name, options, whole_folders)
         self.files, self.pieces = selection.files, selection.pieces
         self.file_groups = selection.groups
         """All the files that were found, by split, and whether they are read."""
@@ -46,6 +55,7 @@ class Source(Generic[OptionsT]):
             file.source = name
             file.name = "/".join([part for part in file.path.split("/") if part][len(folder and folder.split("/")) :])
         self.size = sum(file.size for file in self.files)
+        self.left_out = any(file.left_out for file in self.files)
         self.holdout_ends: dict[str, float] = {}
 
     @property
@@ -63,10 +73,11 @@ class Source(Generic[OptionsT]):
 
     @cached_property
     def splits(self) -> list[Split]:
-        options, stream = self.options, self.options.stream
-        size = min(max(options.shuffle_window // stream.open_splits, stream.least_split_bytes), stream.most_split_bytes)
-        size = max(size, self.size // max(stream.most_splits, stream.splits_per_lane * options.lane_count))
-        divide = (options.shuffle or options.lane_count > 1) and options.subset == "train"
+        options, geometry = self.options, self.geometry
+        size = max(options.shuffle_window // geometry.open_splits, geometry.least_split_bytes)
+        size = min(size, geometry.most_split_bytes)
+        size = max(size, self.size // max(geometry.most_splits, geometry.splits_per_lane * self.lanes))
+        divide = (options.shuffle or self.lanes > 1) and options.subset == "train"
         splits = []
         for file in self.files:
             whole = not divide or file.size <= size
@@ -92,15 +103,15 @@ class Source(Generic[OptionsT]):
         return key_of(self.options.seed, purpose, self.name) if self.options.shuffle else None
 
 
-def _selection(name: str, options: Options) -> Selection:
+def _selection(name: str, options: Options, whole_folders: bool) -> Selection:
     data = options.data
     if isinstance(data, InMemory):
         return select_in_memory(data, name, options)
-    return select_files(folders_of(data, options) if isinstance(options, DomainOptions) else data, options)
+    roots = folders_of(data, options) if isinstance(options, DomainOptions) else data
+    return select_files(roots, options, whole_folders)
 
 
-def _turn_bytes(options: Options) -> int:
+def _turn_bytes(options: Options, geometry: Geometry) -> int:
     """Small turns let a small window hold records of many splits."""
-    stream = options.stream
-    turn = max(stream.least_turn_bytes, options.shuffle_window // (stream.turns_per_split * stream.open_splits))
-    return min(stream.block_bytes, turn) if options.shuffle else stream.block_bytes
+    turn = max(geometry.least_turn_bytes, options.shuffle_window // (geometry.turns_per_split * geometry.open_splits))
+    return min(geometry.block_bytes, turn) if options.shuffle else geometry.block_bytes

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tokenloom.nodes.core.ledger import Ledger, Policy, log
+from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.storage.folders import Found
 from tokenloom.nodes.io.storage.names import KNOWN, expand_braces, kind_of
 from tokenloom.nodes.io.storage.one_split import one_split_of, tell_of_left_out
@@ -26,15 +26,13 @@ def find_files(data: Any, options: ReadOptions) -> list[DataFile]:
     return select_files(data, options).files
 
 
-def select_files(data: Any, options: ReadOptions) -> Selection:
+def select_files(data: Any, options: ReadOptions, whole_folders: bool = False) -> Selection:
     """The data files of a path, folder, pattern or URL, or of a list of them: as listed, then in natural order."""
     urls = data if isinstance(data, list | tuple) else [data]
     if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
         kinds = "a path, folder, pattern or URL, a list of them, a Dataset, a pyarrow table or a list of dicts"
         found = f"a list of {type(urls[0]).__name__} ({data!r:.80})" if urls and urls is data else f"{data!r:.80}"
         raise OptionError(printable(f"data should be {kinds}, not {found}. Several may be the sources of a mix."))
-    if options.dataset_config is not None and not options.stream.divides_folders:
-        raise OptionError("Stream version 1 reads a folder whole, so dataset_config cannot apply. Leave one out.")
     stores: Stores = {}
     places = [(*locate(os.fspath(url), options, stores), os.fspath(url)) for url in urls]
     names: dict[Store, list[str]] = defaultdict(list)
@@ -42,8 +40,11 @@ def select_files(data: Any, options: ReadOptions) -> Selection:
         names[store] += expand_braces(path)
     for store, own in names.items():
         store.expect(own)
-    with Ledger(Policy()):  # No run has begun, so each listing tells once of a later stream version.
-        selection = Selection.joined(_selection_at(*place) for place in places)
+    selection = Selection.joined(_selection_at(*place) for place in places)
+    if whole_folders:
+        read, selection.files = set(selection.files), selection.found
+        for file in selection.files:
+            file.left_out = file not in read
     for file in selection.files:
         if not is_local(file):
             file.meta["pieces"] = selection.pieces
@@ -74,7 +75,7 @@ def _of_folder(store: Store, path: str, meta: dict[str, Any]) -> Selection:
     found = Found(store, {file.path: file for file in files_among(store, children)}, meta)
     files = _data_files(found, path)
     divided = one_split_of(found, path, {store.name(child.path) for child in children}, files)
-    if divided and divided.groups[0].config is None:
+    if divided.groups[0].config is None:
         warn_of_several_splits(store.url(path), divided.files)
     return _with_the_rest(found, path, files, divided)
 
@@ -95,6 +96,7 @@ def _with_the_rest(found: Found, path: str, files: list[DataFile], divided: Sele
     """Completes the account with the splits of saved DatasetDicts, and with the files that are not data."""
     url = found.store.url(path)
     selection = divided or Selection(files, [FileGroup(url, None, None, True, [file.url for file in files])])
+    selection.found = files
     warn_of_text_among_others(selection.files)
     read = {file.url for file in selection.files}
     for groups in (groups for groups in found.saved_splits if read.issuperset(groups[0].urls)):

@@ -1,29 +1,24 @@
 """Keeping one split of a folder that the user named, and saying what is left out."""
 
-from tokenloom.nodes.core.ledger import log, tell_of_later_version
+from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.storage.card import CARD_NAMES, configs_in
 from tokenloom.nodes.io.storage.divide import Division, Folder, divide
 from tokenloom.nodes.io.storage.folders import Found
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.nodes.io.storage.split_names import listed
-from tokenloom.schemas.errors import OptionError, TokenloomError, printable
+from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.files import MANIFEST, DataFile, FileGroup
-from tokenloom.schemas.options.common import FOR_AN_OLDER_RUN
 
 
-def one_split_of(found: Found, path: str, beside: set[str], files: list[DataFile]) -> Selection | None:
-    """`beside` has the names of all that is directly in the folder. None means that the folder is read whole."""
+def one_split_of(found: Found, path: str, beside: set[str], files: list[DataFile]) -> Selection:
+    """`beside` has the names of all that is directly in the folder."""
     options, url = found.store.options, found.store.url(path)
     by_path = {_below(path, file.path): file for file in files}
-    if not options.stream.divides_folders:
-        if _would_leave_out(found, path, beside, by_path):
-            tell_of_later_version(f"only one split of {url} is read, not all its files")
-        return None
     whole = f"A pattern is read as named, such as {printable(url)}/** for all."
     try:
         division = _division(found, path, beside, by_path)
     except OptionError as error:
-        raise OptionError(f"{error} {whole} {FOR_AN_OLDER_RUN}") from None
+        raise OptionError(f"{error} {whole}") from None
     config, kept = division.config.name if division.config else None, division.splits[division.chosen]
     splits, read = dict(division.splits), set(kept)
     groups = [
@@ -76,14 +71,6 @@ def _division(found: Found, path: str, beside: set[str], by_path: dict[str, Data
     }
     division = divide(Folder(found.store.url(path), real, [], MANIFEST in beside), options)
     return division._replace(splits={split: [real[name] for name in own] for split, own in division.splits.items()})
-
-
-def _would_leave_out(found: Found, path: str, beside: set[str], by_path: dict[str, DataFile]) -> bool:
-    try:
-        division = _division(found, path, beside, by_path)
-    except TokenloomError:
-        return True
-    return len(division.splits[division.chosen]) < len(by_path)
 
 
 def _below(folder: str, path: str) -> str:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.options.common import ReadOptions
-from tokenloom.schemas.stream import STREAM_VERSIONS
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,13 @@ class Reading:
     """Those of `fields` that do not make a record by themselves, such as an id."""
     eos_id: int | None = None
     """The id that ends a document in a flat token file."""
-    span: int = STREAM_VERSIONS[1].flat_record_tokens
-    """Without `eos_id`, how many tokens of a flat token file make one record."""
-    block_bytes: int = STREAM_VERSIONS[1].block_bytes
+    span: int | None = None
+    """Without `eos_id`, how many tokens of a flat token file make one record. By default the geometry says."""
+    block_bytes: int = GEOMETRY.block_bytes
+    main: tuple[str, ...] | None = None
+    """The fields that hold the content, if not all of `fields` do."""
+    geometry: Geometry = GEOMETRY
+
+    @property
+    def record_tokens(self) -> int:
+        return self.span or self.geometry.flat_record_tokens

@@ -15,12 +15,15 @@ class Selection:
     """Which of dataset_split and dataset_config had something to choose from."""
     pieces: Pieces = field(default_factory=Pieces)
     """What is fetched ahead of its remote files."""
+    found: list[DataFile] = field(default_factory=list)
+    """The data files of all splits and configs."""
 
     @classmethod
     def joined(cls, parts: Iterable["Selection"]) -> "Selection":
         whole = cls()
         for part in parts:
             whole.files += part.files
+            whole.found += part.found
             whole.groups += part.groups
             whole.used_options |= part.used_options
         return whole

@@ -13,7 +13,7 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.chat.consistency import MeanConsistency, RecordsOf
-from tokenloom.nodes.steps.chat.logps_file import OLDER_STREAM, RECOMPUTE, LogpsFile, key_of_side
+from tokenloom.nodes.steps.chat.logps_file import RECOMPUTE, LogpsFile, key_of_side
 from tokenloom.nodes.steps.chat.template import DATE
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
@@ -87,5 +87,5 @@ class LabelPairs(LabelPadded):
         if not found.all():
             side, number = divmod(int(found.argmin()), len(rows))
             problem = f"the reference_logps file lacks this pair's {_SIDES[side]} side, as it is tokenized now"
-            raise DataError(problem, f"{RECOMPUTE} {OLDER_STREAM}", kind="missing_logps").at(*rows[number].origins[0])
+            raise DataError(problem, RECOMPUTE, kind="missing_logps").at(*rows[number].origins[0])
         return logps.reshape(2, -1)

@@ -27,10 +27,10 @@ def by_frames(text: str, shape: Shape, messages: list[dict[str, Any]]) -> list[S
     return [(found[turn.first][0] - len(turn.opening), found[turn.last][1] + len(turn.closing)) for turn in shape.turns]
 
 
-def by_gaps(text: str, shape: Shape, skeleton: Skeleton, hollow: str, said: list[dict[str, Any]] | None) -> list[Span]:
+def by_gaps(text: str, shape: Shape, skeleton: Skeleton, hollow: str, said: list[dict[str, Any]]) -> list[Span]:
     """Each turn's span, whatever the template does to it: what the text has between the gaps of the hollow chat's.
 
-    With `said`, the chat's messages, a turn that runs into the next without a gap ends where its words do.
+    A turn that runs into the next without a gap ends where its words do. `said` holds the chat's messages.
     """
     gaps = [skeleton.with_names(gap) for gap in _gaps(shape, hollow)]
     if len(gaps) == 1:
@@ -42,7 +42,7 @@ def by_gaps(text: str, shape: Shape, skeleton: Skeleton, hollow: str, said: list
     ends = ["" if shape.slots[turn.last].kind == "tool_calls" else turn.closing for turn in shape.turns]
     spans = []
     for turn, end, gap in zip(shape.turns, ends, gaps[1:-1], strict=False):
-        at = text.find(end + gap, start, stop) if end + gap or not said else _end_of_words(text, start, turn, said)
+        at = text.find(end + gap, start, stop) if end + gap else _end_of_words(text, start, turn, said)
         if at < 0:
             raise cannot_tell("what the chat template prints between the answers depends on their words")
         spans.append((start, at + len(end)))
@@ -50,7 +50,7 @@ def by_gaps(text: str, shape: Shape, skeleton: Skeleton, hollow: str, said: list
     spans.append((start, stop))
     # Each gap was placed as early as it can be. It is sure only if it can be no later.
     for (_, gap_start), (_, limit), end, gap in zip(spans, spans[1:], ends, gaps[1:], strict=False):
-        if (end + gap or not said) and text.rfind(end + gap, 0, limit) + len(end) != gap_start:
+        if end + gap and text.rfind(end + gap, 0, limit) + len(end) != gap_start:
             raise cannot_tell("an answer holds the very text that follows it")
     return spans
 

@@ -10,7 +10,6 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map, Out
-from tokenloom.nodes.core.stream_version import stream_of
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
 from tokenloom.nodes.steps.chat.joined import JoinedEncoder
 from tokenloom.nodes.steps.chat.limits import Limits
@@ -19,7 +18,6 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.chat import TrainOn
-from tokenloom.schemas.stream import VersionNumber
 
 
 class ChatNode(Map[Records, Out]):
@@ -47,12 +45,10 @@ class ChatNode(Map[Records, Out]):
         special_tokens: Literal["text", "parse"] = "parse",
         ignore_fields: Collection[str] = (),
         named_fields: tuple[str, ...] = (),
-        stream_version: VersionNumber | None = None,
         kept: dict[str, Any] | None = None,
         shared: dict[Any, Any] | None = None,
     ) -> None:
         super().__init__(source)
-        self.normalises = stream_of(stream_version).normalises_records or chat_template is False
         settings: dict[str, Any] = {
             "train_on": train_on,
             "special_tokens": special_tokens,
@@ -62,14 +58,14 @@ class ChatNode(Map[Records, Out]):
         if chat_template is False:
             refuse_without_template(**for_template)
         else:
-            settings |= for_template | {"chat_template": chat_template, "normalises": self.normalises}
+            settings |= for_template | {"chat_template": chat_template}
         # It takes long to make, and learns the template as it goes, so all lanes use one.
         shared, key = {} if shared is None else shared, (ChatEncoder, repr(settings))
         if key not in shared:
             make = JoinedEncoder if chat_template is False else partial(ChatEncoder, kept=kept)
             shared[key] = make(encoder, **settings)
         self.chats: ChatEncoder | JoinedEncoder = shared[key]
-        self.reader = ChatReader(self.chats, self.task, self.normalises, ignore_fields, named_fields)
+        self.reader = ChatReader(self.chats, self.task, ignore_fields, named_fields)
         self.limits, self.train_on = Limits(seq_len, overlong, min_length), train_on
         self.fingerprint = self.chats.fingerprint
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from datetime import date
 from typing import Any
 
-from tokenloom.nodes.core.ledger import count, tell_of_later_version
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.steps.chat.align import Span, by_frames, by_gaps
 from tokenloom.nodes.steps.chat.dialect import Dialect
 from tokenloom.nodes.steps.chat.shape import Closers, Shape, cannot_tell
@@ -15,8 +15,7 @@ from tokenloom.nodes.steps.chat.spelling import Spellings
 from tokenloom.nodes.steps.chat.stops import Stops
 from tokenloom.nodes.steps.chat.template import DATE, Template, is_flat, is_plain
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.common import FOR_AN_OLDER_RUN
+from tokenloom.schemas.errors import IdleOptionError, OptionError
 from tokenloom.schemas.records.chat import Chat
 
 _MOST_SHAPES = 2048
@@ -44,16 +43,12 @@ class ChatEncoder:
         special_tokens: str = "parse",
         placeholders: Collection[str] = (),
         kept: dict[str, Any] | None = None,
-        normalises: bool = True,
     ) -> None:
         if encoder.special_tokens != "parse":
             raise OptionError('A chat template prints special tokens, so its Encoder needs special_tokens="parse".')
         self.encoder, self.kept = encoder, {} if kept is None else kept
         self.template = Template(encoder.tokenizer, chat_template, chat_template_kwargs, chat_date, self.kept)
-        self._normalises = normalises
-        if normalises:
-            _refuse_idle_options(self.template, chat_template_kwargs, chat_date)
-            self.template.wraps_strings = self.template.reads_only_parts
+        _refuse_idle_options(self.template, chat_template_kwargs, chat_date)
         self.dialect = Dialect(self.template.attempt, self.template.quoted)
         self.fingerprint = {"chat_template": self.template.digest}
         self._train_on, self._escapes = train_on, special_tokens == "text"
@@ -110,11 +105,9 @@ class ChatEncoder:
         if not self._stops.header:
             if lacks_stop:
                 count("suspect/no_stop_token", advice=_NO_STOP)
-        elif self._normalises:
+        else:
             text = self._stops.closed(chat, text)
             spans = [self._stops.with_header(text, span) for span in spans]
-        else:
-            tell_of_later_version(f"the {self._stops.header} that ends an answer has loss, so the model learns to stop")
         return Rendered(text, spans)
 
     def _with_spellings_handled(self, chat: Chat) -> Chat:
@@ -129,7 +122,7 @@ class ChatEncoder:
         if spans is None:
             skeleton = Skeleton(chat)
             hollow = self.template.attempt(skeleton.hollow)
-            spans = by_gaps(text, shape, skeleton, hollow, chat.messages if self._normalises else None)
+            spans = by_gaps(text, shape, skeleton, hollow, chat.messages)
         return spans
 
     def _end_of_prompt(self, chat: Chat, text: str, shape: Shape, plain: bool) -> int:
@@ -155,17 +148,14 @@ class ChatEncoder:
             skeleton = Skeleton(chat)
             marked = Chat(skeleton.messages, chat.tools and [ANY_TOOL], chat.variables)
             shape = self._shapes[key] = Shape(self.template, self._closers, marked, skeleton.slots)
-        if shape.lost and not self._normalises and self.template.reads_only_parts:
-            tell_of_later_version("strings reach this template as parts, so that it prints them")
         return shape
 
 
 def _refuse_idle_options(template: Template, variables: dict[str, Any] | None, day: date | None) -> None:
-    remedy = f"Leave it out. {FOR_AN_OLDER_RUN}"
     for name in sorted((variables or {}).keys() - template.variables):
-        raise OptionError(f"chat_template_kwargs has {name!r}, which the chat template never names. {remedy}")
+        raise IdleOptionError(f"chat_template_kwargs has {name!r}, which the chat template never names. Leave it out.")
     if day and not template.prints_date:
-        raise OptionError(f"chat_date does not apply, since the chat template prints no date. {remedy}")
+        raise IdleOptionError("chat_date does not apply, since the chat template prints no date. Leave it out.")
 
 
 def _words_of(chat: Chat) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.ledger import count, tell_of_later_version
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
 from tokenloom.nodes.io.records.each import DROP, each_record
 from tokenloom.nodes.steps.chat.base import ChatNode, refuse_without_template
@@ -81,10 +81,8 @@ class EncodeChats(_Encode[Documents]):
 
     def render(self, record: Any) -> list[Sides]:
         if self._is_ready(record):
-            if self.normalises:
-                self.reader.unused.report(record, READY_FIELDS)
-                return [[ready_example(record, self._vocabulary, self.train_on, self._split_turns)]]
-            tell_of_later_version('a record\'s ready "input_ids" are read')
+            self.reader.unused.report(record, READY_FIELDS)
+            return [[ready_example(record, self._vocabulary, self.train_on, self._split_turns)]]
         chats = self.reader.chats(record)
         if self._split_turns:
             chats = [part for chat in chats for part in _exchanges(chat)]

@@ -1,27 +1,18 @@
-"""Reading a chat, or a pair of them, from the basic forms: all that stream version 1 knows."""
+"""Checking a chat's messages, and joining a prompt with what answers it."""
 
-import json
 from typing import Any
 
 from tokenloom.nodes.io.records.conform import MEND, RecordSchema
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import (
-    AlpacaRecord,
     Chat,
-    CompletionRecord,
     ConsistencyRecord,
     MessagesRecord,
-    PairRecord,
-    ShareGptRecord,
 )
 
 Messages = list[dict[str, Any]]
 
-_MESSAGES, _SHAREGPT = RecordSchema(MessagesRecord), RecordSchema(ShareGptRecord)
-_COMPLETION, _ALPACA, _PAIR = RecordSchema(CompletionRecord), RecordSchema(AlpacaRecord), RecordSchema(PairRecord)
-_CONSISTENCY = RecordSchema(ConsistencyRecord)
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+_MESSAGES, _CONSISTENCY = RecordSchema(MessagesRecord), RecordSchema(ConsistencyRecord)
 
 
 def id_of(record: Any) -> Any:
@@ -35,51 +26,16 @@ def consistency_of(record: Any) -> float | None:
     return score
 
 
-def chat_of(record: Any) -> Chat:
-    """A pair gives its chosen side. A table's null is an absent field."""
-    if not isinstance(record, dict):
-        record = _MESSAGES.one({"messages": record} if isinstance(record, list) else record)
-    if record.get("rejected") is not None and (record.get("chosen"), record.get("selected")) != (None, None):
-        return _side(record, _pair_form(record), "chosen")
-    if record.get("messages") is not None:
-        form = _MESSAGES.one(record)
-        return _chat(form["messages"], form)
-    if record.get("conversations") is not None:
-        form = _SHAREGPT.one(record)
-        return _chat(list(map(_from_sharegpt, form["conversations"])), form)
-    if record.get("prompt") is not None:
-        form = _COMPLETION.one(record)
-        return _chat(continued(form["prompt"], form["completion"]), form)
-    if record.get("instruction") is not None:
-        form = _ALPACA.one(record)
-        question = "\n\n".join(filter(None, (form["instruction"], form.get("input"))))
-        return _chat([{"role": "user", "content": question}, {"role": "assistant", "content": form["output"]}], form)
-    found = ", ".join(str(name)[:80] for name, value in list(record.items())[:20] if value is not None) or "none"
-    raise RecordError(
-        f'no field "messages", "conversations", "prompt" or "instruction" (found: {found})',
-        "Pass a transform that gives one of them.",
-        kind="missing_field",
-        field="messages",
-    )
-
-
-def pair_of(record: Any) -> tuple[Chat, Chat]:
-    """The chosen chat and the rejected one."""
-    form = _pair_form(record)
-    return _side(record, form, "chosen"), _side(record, form, "rejected")
-
-
-def _pair_form(record: Any) -> Any:
-    if isinstance(record, dict) and record.get("chosen") is None and record.get("selected") is not None:
-        record = {**record, "chosen": record["selected"]}
-    return _PAIR.one(record)
-
-
-def _side(record: dict[str, Any], form: dict[str, Any], name: str) -> Chat:
-    prompt, side = form.get("prompt") or [], form[name]
-    if isinstance(record.get("prompt"), str) and repeats(side, record["prompt"]):
-        prompt = []
-    return _chat(whole_side(prompt, side, name), form)
+def chat_of(record: dict[str, Any]) -> Chat:
+    """From its "messages", "system" and "tools"."""
+    form = _MESSAGES.one(record)
+    messages = form["messages"]
+    for number, message in enumerate(messages):
+        if len(message) != 2 or type(message.get("content")) is not str:
+            messages[number] = _tidied(message, number)
+    if form.get("system") and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": form["system"]}, *messages]
+    return Chat(messages, form.get("tools") or None)
 
 
 def whole_side(prompt: Messages, side: Messages, name: str) -> Messages:
@@ -108,26 +64,6 @@ def continued(prompt: Messages, side: Messages) -> Messages:
         for each in (prompt, side[first:])
     ]
     return side if starts[0] == starts[1] else prompt + side
-
-
-def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] != "function_call":
-        return {**message, "role": _SHAREGPT_ROLES.get(message["role"], message["role"])}
-    try:
-        calls = json.loads(message["content"])
-    except (TypeError, ValueError, RecursionError):
-        raise RecordError("a function_call is not JSON text", MEND, kind="mistyped_field") from None
-    calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _chat(messages: Messages, form: dict[str, Any]) -> Chat:
-    for number, message in enumerate(messages):
-        if len(message) != 2 or type(message.get("content")) is not str:
-            messages[number] = _tidied(message, number)
-    if form.get("system") and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": form["system"]}, *messages]
-    return Chat(messages, form.get("tools") or None)
 
 
 def _tidied(message: dict[str, Any], number: int) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from tokenloom.schemas.errors import OptionError
 
 VERSION = 1
 RECOMPUTE = "Recompute it with graphs.reference_logps(model, loader, path)."
-OLDER_STREAM = "If it was made on stream version 1, which masks some sides differently, stream_version=1 also works."
 
 
 def key_of_side(ids: NDArray[Any], loss: NDArray[Any]) -> bytes:

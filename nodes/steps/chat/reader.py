@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from tokenloom.nodes.core.ledger import count, tell_of_later_version, uncounted
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.unused import UnusedFields
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
-from tokenloom.nodes.steps.chat.forms import chat_of, pair_of
 from tokenloom.nodes.steps.chat.joined import JoinedEncoder
 from tokenloom.nodes.steps.chat.known_forms import Names, fields_by_part
 from tokenloom.nodes.steps.chat.normalise import normalise
@@ -24,7 +23,6 @@ _REMEDIES = dict.fromkeys(MEDIA_FIELDS, "it to graphs.multimodal as a modality's
     "consistency": 'consistency="per_pair" to graphs.dpo'
 }
 _BLANK = "Such messages are kept as they are. If that is not meant, remove their records with a filter."
-_LATER = "more of a record takes effect, such as its history, its label or a message's weight, and more forms are read"
 
 
 class Task(NamedTuple):
@@ -38,21 +36,14 @@ class Task(NamedTuple):
 
 class ChatReader:
     def __init__(
-        self,
-        encoder: ChatEncoder | JoinedEncoder,
-        task: Task,
-        normalises: bool,
-        ignore_fields: Collection[str],
-        named: Names,
+        self, encoder: ChatEncoder | JoinedEncoder, task: Task, ignore_fields: Collection[str], named: Names
     ) -> None:
-        self._encoder, self._task, self._normalises, self._named = encoder, task, normalises, named
-        self._has_told, self._has_short_cut = False, isinstance(encoder, ChatEncoder) and not task.pairs
+        self._encoder, self._task, self._named = encoder, task, named
+        self._has_short_cut = isinstance(encoder, ChatEncoder) and not task.pairs
         self.unused = UnusedFields(ignore_fields, _REMEDIES)
 
     def chats(self, record: Any) -> list[Chat]:
         """One chat, both sides of a pair, or none for a record that is dropped."""
-        if not self._normalises:
-            return self._as_released(record)
         record = self._without_own_fields(record)
         if self._has_short_cut and record.keys().isdisjoint(MEDIA_FIELDS):
             names = fields_by_part(record, named=self._named)
@@ -116,29 +107,6 @@ class ChatReader:
         if isinstance(request := record.get("input"), dict) and "input" in used:
             record = record | request
         self.unused.report(record, used, inner)
-
-    def _as_released(self, record: Any) -> list[Chat]:
-        """Version 1 skips the normalising step, and takes it only to see whether that would change anything."""
-        chats = later = None
-        try:
-            chats = list(pair_of(record)) if self._task.pairs else [chat_of(record)]
-            return chats
-        finally:
-            try:
-                later, used = self._normal(fields := self._without_own_fields(record))
-                self._report(fields, later if later == chats else [], used)
-            except RecordError:
-                pass
-            if later != chats and not self._has_told and self._rendered(later) != self._rendered(chats):
-                self._has_told = True
-                tell_of_later_version(_LATER)
-
-    def _rendered(self, chats: list[Chat] | None) -> Any:
-        try:
-            with uncounted(silent=True):
-                return [self._encoder.render(chat) for chat in chats or ()]
-        except RecordError:
-            return []
 
 
 def _is_usual(chat: Chat) -> bool:

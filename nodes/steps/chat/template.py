@@ -40,15 +40,15 @@ class Template:
         self.prints_date = any(map(_CLOCK.search, self._sources))
         if self.prints_date:
             kept.setdefault(DATE, (day or datetime.now(UTC).date()).isoformat())
-        self.wraps_strings = False
-        """Whether a string reaches the template as a list of one part."""
+        self._wraps_strings = False  # While the template is tried.
+        self._wraps_strings = self.reads_only_parts
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
         """`prompt` adds the header of the assistant's next turn."""
         source, compiled = _on_date(self._sources[chat.tools is not None], self.kept.get(DATE))
         messages, tools = chat.messages, chat.tools or self._tools
         own = self._own_variables(chat.variables) if chat.variables else {}
-        if self.wraps_strings:
+        if self._wraps_strings:
             messages = list(map(_in_parts, messages))
         try:
             # apply_chat_template first copies and converts a chat, which changes nothing in a flat one.

@@ -11,8 +11,8 @@ from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.base import Packer
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
-from tokenloom.schemas.stream import STREAM_VERSIONS
 
 
 class _Piece(NamedTuple):
@@ -37,9 +37,9 @@ class BestFitPack(Packer):
         key: int | None = None,
         *,
         shuffle: bool = True,
-        stream_version: int = 1,
+        geometry: Geometry = GEOMETRY,
     ) -> None:
-        super().__init__(source, seq_len * STREAM_VERSIONS[stream_version].best_fit_rows)
+        super().__init__(source, seq_len * geometry.best_fit_rows)
         self._seq_len, self._key = seq_len, key if shuffle else None
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:

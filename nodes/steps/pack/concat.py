@@ -7,12 +7,11 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import State
-from tokenloom.nodes.core.stream_version import stream_of
 from tokenloom.nodes.core.window import changed_data
 from tokenloom.nodes.steps.pack.base import Packer
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row, offsets_of
-from tokenloom.schemas.stream import VersionNumber
 
 CUT_AT = "cut_at"
 """Added to a saved state, it gives the length of that state's rows, so that rows of another length can follow."""
@@ -21,8 +20,7 @@ CUT_AT = "cut_at"
 class ConcatPack(Packer):
     """Rows of `seq_len` tokens, each of which repeats the last `overlap` of the one before.
 
-    A partial row carries over, into the next epoch too. At the stream's end it is a short row, or is dropped. A row's
-    epoch is that of its last token or, on stream version 1, of its first.
+    A partial row carries over, into the next epoch too. At the stream's end it is a short row, or is dropped.
     """
 
     @checks_keywords
@@ -33,13 +31,13 @@ class ConcatPack(Packer):
         overlap: NonNegativeInt = 0,
         keep_tail: bool = True,
         *,
-        stream_version: VersionNumber | None = None,
+        geometry: Geometry = GEOMETRY,
     ) -> None:
         if overlap >= seq_len:
             raise OptionError(f"overlap={overlap} must be below seq_len={seq_len}, or the rows would not advance.")
         super().__init__(source, seq_len)
         self._overlap, self._keep_tail = overlap, keep_tail
-        self._epoch_of_end = stream_of(stream_version).fitting is not None
+        self._dating_token = geometry.dating_token
 
     def reset(self, initial_state: State | None = None) -> None:
         if not initial_state or not initial_state["served"] or CUT_AT not in initial_state:
@@ -70,7 +68,7 @@ class ConcatPack(Packer):
         self.mark = 1
         stops = np.minimum(starts + self.wanted, total)
         block_starts = offsets_of([len(block.ids) for block in blocks])
-        block_numbers = np.searchsorted(block_starts, stops - 1 if self._epoch_of_end else starts, "right") - 1
+        block_numbers = np.searchsorted(block_starts, (starts, stops - 1)[self._dating_token], "right") - 1
         firsts = np.searchsorted(documents.offsets, starts, "right") - 1
         ends = np.searchsorted(documents.offsets, stops, "left")
         offsets, lengths = documents.offsets.tolist(), np.diff(documents.offsets).tolist()

@@ -6,8 +6,8 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import permutation
 from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleRows
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Row
-from tokenloom.schemas.stream import STREAM_VERSIONS
 
 
 class GroupByLength(ShuffleRows):
@@ -19,11 +19,10 @@ class GroupByLength(ShuffleRows):
     after_mix, key_purpose = True, "lengths"
 
     def __init__(
-        self, source: BaseNode[Row], key: int = 0, *, sources: Collection[str] = (), stream_version: int = 1
+        self, source: BaseNode[Row], key: int = 0, *, sources: Collection[str] = (), geometry: Geometry = GEOMETRY
     ) -> None:
-        stream = STREAM_VERSIONS[stream_version]
-        super().__init__(source, stream.length_window_rows, key)
-        self._chunk, self.within_epoch = stream.length_chunk_rows, len(sources) <= 1
+        super().__init__(source, geometry.length_window_rows, key)
+        self._chunk, self.within_epoch = geometry.length_chunk_rows, len(sources) <= 1
 
     def order(self, rows: list[Row], key: int) -> list[Row]:
         rows = sorted(rows, key=lambda row: -row.tokens)

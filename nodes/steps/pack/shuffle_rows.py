@@ -7,6 +7,7 @@ from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.steps.pack.rows import checksum_of_rows
+from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.items import Row
 
 
@@ -31,3 +32,13 @@ class ShuffleRows(Window[Row, Row]):
 
     def checksum(self, items: list[Row]) -> int:
         return checksum_of_rows(items)
+
+
+class ShuffleCutRows(ShuffleRows):
+    """Spreads out the rows that were cut from one long document, among as many as the geometry allows."""
+
+    def __init__(
+        self, source: BaseNode[Row], seq_len: int, shuffle_window: int, lanes: int, geometry: Geometry, key: int = 0
+    ) -> None:
+        rows = shuffle_window // (geometry.cut_rows_bytes_per_token * seq_len * geometry.dividing_the_window(lanes))
+        super().__init__(source, min(max(rows, geometry.fewest_cut_rows), geometry.most_cut_rows), key)

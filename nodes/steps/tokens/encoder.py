@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from copy import copy
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -30,7 +29,6 @@ class Encoder:
         """The transformers tokenizer, for its chat template and for decoding."""
         self.special_tokens = special_tokens
         # A private copy of the loaded backend: it can differ from tokenizer.json, and keeps its last truncation.
-        self._exact = True
         self.backend = self.copy_of(self.tokenizer.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -74,23 +72,11 @@ class Encoder:
             raise OptionError(f"The tokenizer has no {role} token. Add one with {how} and pass that tokenizer{remedy}.")
         return number
 
-    def copy_of(self, backend: Any) -> Any:
+    @staticmethod
+    def copy_of(backend: Any) -> Any:
         """It shares the model, since a trip through JSON changes the last digit of a Unigram model's scores."""
         other = Tokenizer.from_str(backend.to_str())
-        if self._exact:
-            other.model = backend.model
-        return other
-
-    @cached_property
-    def rounded(self) -> "Encoder":
-        """As stream version 1 has it: a Unigram model's scores are read back from JSON, and so break ties otherwise."""
-        if not isinstance(self.backend.model, Unigram):
-            return self
-        other = copy(self)
-        other._exact = False
-        other.backend = other.copy_of(self.backend)
-        other.backend.encode_special_tokens = self.backend.encode_special_tokens
-        vars(other)["rounded"] = other
+        other.model = backend.model
         return other
 
     @cached_property
@@ -98,11 +84,16 @@ class Encoder:
         """A digest of the vocabulary and the special ids.
 
         It leaves out the rest of the backend's JSON, whose form changes between library versions, and takes the ids of
-        the probe strings in its place.
+        the probe strings in its place. Stored digests have those from a trip through JSON, which rounds Unigram scores.
         """
         tokens = sorted(self._vocabulary)
         vocabulary = [tokens, list(map(self._vocabulary.get, tokens))]
-        behaviour = self.rounded._encode_by_reference(probe_texts(()))[0].tolist()
+        backend = self.backend
+        if isinstance(backend.model, Unigram):
+            backend = Tokenizer.from_str(backend.to_str())
+            backend.encode_special_tokens = self.backend.encode_special_tokens
+        probes = backend.encode_batch_fast(list(probe_texts(())), add_special_tokens=False)
+        behaviour = [number for probe in probes for number in probe.ids]
         ids = [self.bos_id, self.eos_id, self.pad_id, self.prefix, self.suffix, sorted(self.special)]
         return digest(json.dumps([vocabulary, behaviour, ids]))
 

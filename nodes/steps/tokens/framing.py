@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.nodes.core.ledger import tell_of_later_version
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, offsets_of
@@ -23,14 +22,14 @@ class _Side(NamedTuple):
     """Those that get it."""
 
 
-def framed(block: Documents, frames: Sequence[tuple[Frame, Flags]], tidy: bool) -> Documents:
+def framed(block: Documents, frames: Sequence[tuple[Frame, Flags]]) -> Documents:
     """Each frame comes with the documents that it is for, which may be empty still.
 
-    With `tidy`, an empty one gets no frame, and none gets a BOS or EOS that it has already. An added EOS has loss if
+    An empty one gets no frame, and none gets a BOS or EOS that it has already. An added EOS has loss if
     the token before it has.
     """
     sides = [
-        _side(block, ids, at_end, documents, tidy)
+        _side(block, ids, at_end, documents)
         for frame, documents in frames
         for at_end, ids in zip((False, True), frame, strict=True)
         if ids and documents.any()
@@ -48,13 +47,11 @@ def framed(block: Documents, frames: Sequence[tuple[Frame, Flags]], tidy: bool) 
     return Documents(ids, offsets, block.origins, block.epoch, loss)
 
 
-def _side(block: Documents, ids: list[int], at_end: bool, documents: Flags, tidy: bool) -> _Side:
+def _side(block: Documents, ids: list[int], at_end: bool, documents: Flags) -> _Side:
     needless = block.offsets[1:] == block.offsets[:-1]
     if len(ids) == 1 and len(block.ids):
         needless |= block.ids.take(block.offsets[1:] - 1 if at_end else block.offsets[:-1], mode="clip") == ids[0]
-    if not tidy and (needless & documents).any():
-        tell_of_later_version("an empty document is dropped, and no document gets a second BOS or EOS")
-    return _Side(ids, at_end, documents & ~needless if tidy else documents)
+    return _Side(ids, at_end, documents & ~needless)
 
 
 def _loss_of(own: Flags, is_own: Flags, offsets: NDArray[np.int64]) -> Flags:

@@ -17,21 +17,19 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map
-from tokenloom.nodes.core.stream_version import stream_of
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.tokens.documents import IdArray, long_enough
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded
-from tokenloom.nodes.steps.tokens.framing import Frame, document_frame, frame_of_text, framed
+from tokenloom.nodes.steps.tokens.framing import document_frame, frame_of_text, framed
 from tokenloom.nodes.steps.tokens.ready_ids import check_ids, in_range
 from tokenloom.nodes.steps.tokens.ready_loss import LOSS_MASKS, READY_FIELDS, ids_and_loss
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, Records, offsets_of, unjoin
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.fields import top_level
-from tokenloom.schemas.stream import VersionNumber
 
 
 class _Ready(NamedTuple):
@@ -46,8 +44,8 @@ class Tokenize(Map[Records, Documents]):
 
     Text is framed as `frame` says: by EOS, and BOS if the tokenizer adds one itself ("eos"); by EOS and any BOS that it
     has ("bos_eos"); or by just what it adds itself ("tokenizer"). Ready ids get nothing. `add_bos` and `add_eos` decide
-    for both kinds, and `text_frame` and `ids_frame` give the very ids. `eos_id` replaces the tokenizer's. Where there
-    is none, a flat token file is read in records of `seq_len`.
+    for both kinds. `eos_id` replaces the tokenizer's. Where there is none, a flat token file is read in records of
+    `seq_len`.
     """
 
     takes, gives = Records, Documents
@@ -63,34 +61,24 @@ class Tokenize(Map[Records, Documents]):
         add_bos: bool | None = None,
         add_eos: bool | None = None,
         eos_id: NonNegativeInt | None = None,
-        text_frame: Frame | None = None,
-        ids_frame: Frame = ([], []),
         min_length: int = 0,
         seq_len: PositiveInt | None = None,
-        stream_version: VersionNumber | None = None,
     ) -> None:
         super().__init__(source)
-        stream = stream_of(stream_version)
-        self._encoder = encoder.rounded if encoder and not stream.exact_scores else encoder
+        self._encoder = encoder
         self.costly &= encoder is not None
-        self._min_length, self._tidies = min_length, stream.normalises_records
+        self._min_length = min_length
         self._vocab_size = encoder.vocab_size if encoder else None
         self._text_field = text_field.partition(".")[0]
         self._text = RecordSchema(text_record(text_field), {text_field: "text_field"})
         self._texts = _validator_of_texts(text_field)
         self._ids = RecordSchema(IdsRecord)
-        if encoder and not text_frame:
-            text_frame = frame_of_text(encoder, frame, add_bos, add_eos, eos_id)
-        if not any(ids_frame):
-            ids_frame = document_frame(encoder, bool(add_bos), bool(add_eos), eos_id)
-        self._text_frame, self._ids_frame = text_frame or ([], []), ids_frame
+        self._text_frame = frame_of_text(encoder, frame, add_bos, add_eos, eos_id) if encoder else ([], [])
+        self._ids_frame = document_frame(encoder, bool(add_bos), bool(add_eos), eos_id)
         ending = encoder.eos_id if encoder and eos_id is None else eos_id
-        masks = READY_FIELDS[1:] if self._tidies else ()
+        main, masks = top_level(text_field, "input_ids"), READY_FIELDS[1:]
         self.reading = Reading(
-            fields=top_level(text_field, "input_ids", *masks),
-            optional=masks,
-            eos_id=ending,
-            span=seq_len or Reading.span,
+            fields=top_level(text_field, "input_ids", *masks), optional=masks, eos_id=ending, span=seq_len, main=main
         )
 
     def apply(self, item: Records) -> Documents:
@@ -102,7 +90,7 @@ class Tokenize(Map[Records, Documents]):
         if block is None:
             return self._documents(each_record(records, self._in_vocabulary))
         frames = [(self._text_frame, is_text), (self._ids_frame, ~is_text)]
-        return long_enough(framed(block, frames, self._tidies), self._min_length)
+        return long_enough(framed(block, frames), self._min_length)
 
     def _contents(self, item: Records) -> Records:
         """Each record's text, or else its ids."""
@@ -142,7 +130,7 @@ class Tokenize(Map[Records, Documents]):
         if not self._is_ready(record):
             return (self._text_field,)
         masks = [name for name in READY_FIELDS[1:] if name != "labels" or _labels_of(record) is not None]
-        return ("input_ids", *(masks if self._tidies else ()))
+        return ("input_ids", *masks)
 
     def _is_ready(self, record: Any) -> bool:
         if not (isinstance(record, dict) and "input_ids" in record):
@@ -150,7 +138,7 @@ class Tokenize(Map[Records, Documents]):
         if self._encoder is None or record.get(self._text_field) is None:
             return True
         # Text beside the ids would lose their labels, unless it is a field that the user chose.
-        return self._tidies and self._text_field == "text" and _has_loss_flags(record)
+        return self._text_field == "text" and _has_loss_flags(record)
 
     def _content(self, record: Any) -> str | _Ready:
         if self._is_ready(record):
@@ -162,7 +150,7 @@ class Tokenize(Map[Records, Documents]):
 
     def _ready(self, record: dict[str, Any]) -> _Ready:
         ids: IdArray = self._ids.one(record)["input_ids"]
-        if len(record) == 1 or not self._tidies:
+        if len(record) == 1:
             return _Ready(ids, None)
         ids, loss = ids_and_loss(record | {"input_ids": ids, "labels": _labels_of(record)})
         return _Ready(ids, None if loss is None or loss.all() else loss)

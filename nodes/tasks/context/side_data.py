@@ -52,7 +52,7 @@ def side_data(sources: Mapping[str, Source[Any]], option: str, path: Any, column
         by_subfolder = getattr(own, "domains", None) is None
         files: list[DataFile] = []
         for main, side in _folder_pairs(name, own, option, getattr(own, option, None) or path):
-            main_folder, side_folder = _opened(main, own, ("token_ids",)), _opened(side, own, columns)
+            main_folder, side_folder = _opened(main, source, ("token_ids",)), _opened(side, source, columns)
             for url, partner in _partners(main_folder, side_folder, option, by_subfolder).items():
                 if found.partners.setdefault((name, url), partner) is not partner:
                     raise OptionError(f"{url} is listed twice, so it has no one place in {option}. List it once.")
@@ -72,13 +72,14 @@ def _folder_pairs(name: str, options: Options, option: str, side: Any) -> list[t
     return list(zip(folders_of(roots, options), folders_of(side_roots, options), strict=True))
 
 
-def _opened(folder: str, options: Options, columns: tuple[str, ...]) -> _Folder:
+def _opened(folder: str, beside: Source[Any], columns: tuple[str, ...]) -> _Folder:
     """Rows are numbered before the holdout, so that it cannot shift them."""
-    reads = {field.name: getattr(options, field.name) for field in fields(ReadOptions)}
+    reads = {field.name: getattr(beside.options, field.name) for field in fields(ReadOptions)}
     source = Source(
         "side",
         Options([folder], batch_size=1, **reads),
         reading=Reading(fields=columns),
+        whole_folders=beside.whole_folders,
     )
     remedy = "retrieval and distill are joined by row number to ready windows, which `tokenloom prepare` can write."
     if not source.has_index:

@@ -83,6 +83,8 @@ def _made_again(state: State, files: Files, rows_at: RowsAt | None) -> Held | No
         return None
     with uncounted(silent=True):
         for row in rows_at(files[source, name], position, state["epoch"]) if rows_at else ():
+            if state["check"] is None:  # It is read in another way by now, so it starts again.
+                return Held(row)
             if _checksum(row) == state["check"]:
                 return Held(row, state["used"], state)
     raise changed_data()

@@ -5,8 +5,8 @@ from dataclasses import replace
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.steps.pack.concat import ConcatPack
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
-from tokenloom.schemas.stream import VersionNumber
 
 
 class LinearPack(ConcatPack):
@@ -18,9 +18,9 @@ class LinearPack(ConcatPack):
         seq_len: int,
         keep_tail: bool = True,
         *,
-        stream_version: VersionNumber | None = None,
+        geometry: Geometry = GEOMETRY,
     ) -> None:
-        super().__init__(source, seq_len + 1, overlap=1, keep_tail=keep_tail, stream_version=stream_version)
+        super().__init__(source, seq_len + 1, overlap=1, keep_tail=keep_tail, geometry=geometry)
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         starts_stream = not self.mark

@@ -7,7 +7,6 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import random_for
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.ledger import tell_of_later_version
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.batch.collate import padded
 from tokenloom.nodes.steps.batch.each_row import has_failed
@@ -18,7 +17,6 @@ from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.common import Probability
 from tokenloom.schemas.options.context import MaskScheme
-from tokenloom.schemas.stream import LATEST, STREAM_VERSIONS, VersionNumber
 
 # The "bert" scheme's shares of the chosen tokens. The rest stay as they are.
 _MASKED, _REPLACED = 0.8, 0.1
@@ -43,11 +41,9 @@ class MaskTokens(Map[Step, Step]):
         mask_prob: Probability = 0.15,
         mask_scheme: MaskScheme = "always",
         seed: int = 0,
-        stream_version: VersionNumber = LATEST,
     ) -> None:
         super().__init__(source)
         self._chance, self._scheme, self._seed = mask_prob, mask_scheme, seed
-        self._masks_every_row = STREAM_VERSIONS[stream_version].masks_every_row
         self._mask_id = encoder.need("mask", ", and resize the model's embeddings to match")
         self._is_ordinary = np.ones(Vocabulary(encoder).limit, np.bool_)
         self._is_ordinary[[*encoder.special, self._mask_id]] = False
@@ -70,11 +66,9 @@ class MaskTokens(Map[Step, Step]):
                 line[: len(allowed)] &= allowed
         chosen = eligible & (draws < self._chance)
         bare = np.flatnonzero(eligible.any(1) & ~chosen.any(1) & (self._chance > 0))
-        if len(bare) and self._masks_every_row:
+        if len(bare):
             nearest = bare, np.where(eligible[bare], draws[bare], np.inf).argmin(1)
             chosen[nearest], draws[nearest] = True, 0
-        elif len(bare):
-            tell_of_later_version("a row in which no token happens to be hidden gets one")
         labels = np.where(chosen, ids, IGNORE_INDEX)
         if self._scheme == "always":
             ids[chosen] = self._mask_id

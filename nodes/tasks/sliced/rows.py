@@ -10,9 +10,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.ledger import count, tell_of_later_version
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
-from tokenloom.nodes.core.stream_version import stream_of
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import UnusedFields, is_empty
@@ -25,7 +24,6 @@ from tokenloom.schemas.items import Records, Row, RowBlock, offsets_of, unjoin
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
 from tokenloom.schemas.records.sliced import SlicedChat
-from tokenloom.schemas.stream import VersionNumber
 
 NO_SLICE = -1
 _CHAT_FIELDS, _KEYS = ("messages", "id"), ("role", "content", "split_pos")
@@ -94,18 +92,16 @@ class SliceChats(SlicedRows):
         variant: Literal["multi_round", "mask_input", "single_round"] = "multi_round",
         min_length: NonNegativeInt = 0,
         ignore_fields: Collection[str] = (),
-        stream_version: VersionNumber | None = None,
     ) -> None:
         super().__init__(source, encoder, seq_len, min_length, assistant_only=variant != "single_round")
-        self._unused, self._normalises = UnusedFields(ignore_fields), stream_of(stream_version).normalises_records
-        # Other fields are read to be reported. In Parquet their bytes count toward the window, and so move the shuffle.
-        self.reading = Reading(fields=None if self._normalises else _CHAT_FIELDS)
+        self._unused = UnusedFields(ignore_fields)
+        self.reading = Reading(main=_CHAT_FIELDS)  # The other fields are read to be reported.
 
     def fields_used(self, record: Any) -> Collection[str]:
         return record.keys() & _CHAT_FIELDS if isinstance(record, dict) else ()
 
     def check(self, record: Any) -> Any:
-        if self._normalises and isinstance(record, dict) and isinstance(record.get("messages"), str):
+        if isinstance(record, dict) and isinstance(record.get("messages"), str):
             record = record | {"messages": decoded(record["messages"])}
         messages = self._schema.one(record)["messages"]
         keys = [key for each in record["messages"] for key in each if key not in _KEYS and not is_empty(each[key])]
@@ -116,11 +112,8 @@ class SliceChats(SlicedRows):
 
     def _read_roles(self, messages: list[dict[str, Any]]) -> None:
         for message in messages:
-            if message["role"] != role_of(message["role"]) == "assistant":
-                if self._normalises:
-                    message["role"] = "assistant"
-                else:
-                    tell_of_later_version(f'the role "{message["role"]}" is the assistant\'s')
+            if role_of(message["role"]) == "assistant":
+                message["role"] = "assistant"
         for role in sorted({role_of(message["role"]) for message in messages} - ROLES.keys()):
             count_unknown(role)
 
