@@ -9,8 +9,7 @@ from tokenloom.graphs.step_options import options_for, refuse_unused
 from tokenloom.nodes.core.graph_step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.common import Options
-from tokenloom.schemas.options.parsing import parse_options, values_of
+from tokenloom.schemas.options.parsing import parse_options
 
 
 def build(data: Any, *, steps: Sequence[GraphStep] = (), **options: Any) -> Loader:
@@ -20,25 +19,16 @@ def build(data: Any, *, steps: Sequence[GraphStep] = (), **options: Any) -> Load
                      steps=[nodes.Tokenize.step(), nodes.ConcatPack.step(), nodes.LabelPacked.step()])
 
     Args:
-        data: As for any graph. Or an instance of `Options`, in which `options` then replace some.
+        data: As for any graph.
         steps: The nodes from parsed records to batches, each written `Node.step(**keywords)`.
         options: Those of every graph, and any that a step's constructor names. A source of a mix may set the latter.
     """
     if not steps:
         raise OptionError("graphs.build needs steps, such as [nodes.Tokenize.step(), ...], in Python.")
-    base = type(data) if isinstance(data, Options) else Options
-    settings, encoder = _options_and_encoder(data, options, list(steps) if isinstance(steps, Sequence) else [steps])
-    blueprint = Blueprint({"graph": "build", "data": data, "steps": steps, **options}, settings, encoder)
-    refuse_unused(settings, base, blueprint.stages(settings))
+    listed, given = list(steps) if isinstance(steps, Sequence) else [steps], options.get("tokenizer")
+    mode = "parse" if reads_chats(listed) else given.special_tokens if isinstance(given, Encoder) else "text"
+    settings = parse_options(options_for(listed), {"data": data, "special_tokens": mode, **options, "steps": listed})
+    recipe = {"graph": "build", "data": data, "steps": steps, **options}
+    blueprint = Blueprint(recipe, settings, encoder_for(settings, listed))
+    refuse_unused(settings, blueprint.stages(settings))
     return Loader(blueprint)
-
-
-def _options_and_encoder(data: Any, options: dict[str, Any], steps: list[GraphStep]) -> tuple[Options, Encoder | None]:
-    given, chats = options.get("tokenizer"), reads_chats(steps)
-    if isinstance(data, Options):
-        settings = parse_options(options_for(type(data), steps), values_of(data) | options | {"steps": steps})
-        return settings, given if isinstance(given, Encoder) else encoder_for(settings, steps)
-    mode = "parse" if chats else given.special_tokens if isinstance(given, Encoder) else "text"
-    values = {"data": data, "special_tokens": mode, **options, "steps": steps}
-    settings = parse_options(options_for(Options, steps), values)
-    return settings, encoder_for(settings, steps)

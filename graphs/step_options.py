@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import field, fields, make_dataclass
 from functools import cache
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
@@ -15,24 +15,24 @@ from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.common import PER_SOURCE, Options
 
 
-def options_for(base: type[Options], steps: Iterable[GraphStep]) -> type[Options]:
-    taken = {*OWN_NAMES, *(one.name for one in fields(base)), *dir(base)}
+def options_for(steps: Iterable[GraphStep]) -> type[Options]:
+    taken = {*OWN_NAMES, *(one.name for one in fields(Options)), *dir(Options)}
     names = {name for step in steps for name in step.parameters} - taken
-    return _with_fields(cast(Any, base), tuple(sorted(names)))
+    return _with_fields(tuple(sorted(names)))
 
 
 @cache
-def _with_fields(base: type[Options], names: tuple[str, ...]) -> type[Options]:
+def _with_fields(names: tuple[str, ...]) -> type[Options]:
     more = [
         (name, PositiveInt | None if name == "seq_len" else Annotated[Any, PER_SOURCE], field(default=None))
         for name in names
     ]
-    return make_dataclass(base.__name__, more, bases=(base,), frozen=True, kw_only=True) if more else base
+    return make_dataclass("Options", more, bases=(Options,), frozen=True, kw_only=True) if more else Options
 
 
-def refuse_unused(options: Options, base: type[Options], stages: Stages) -> None:
+def refuse_unused(options: Options, stages: Stages) -> None:
     """An option is unused if each step that names it has a value of its own, or follows the mix of sources."""
-    names = {one.name for one in fields(options)} - {one.name for one in fields(base)}
+    names = {one.name for one in fields(options)} - {one.name for one in fields(Options)}
     open_to_all, open_to_sources = _open(step for stage in stages for step in stage), _open(stages.source)
     for name in sorted(names):
         value = getattr(options, name)
