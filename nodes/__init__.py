@@ -24,7 +24,7 @@ from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.nodes.steps.pack.group_by_length import GroupByLength
 from tokenloom.nodes.steps.pack.ready_rows import ReadyRows
 from tokenloom.nodes.steps.pack.rows import AsRows
-from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleRows
+from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows, ShuffleRows
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.tokenize import Tokenize
 from tokenloom.nodes.stream.batch_rows import BatchRows
@@ -93,6 +93,7 @@ __all__ = [
     "ShiftTargets",
     "ShortenWindows",
     "Shuffle",
+    "ShuffleCutRows",
     "ShuffleRows",
     "SliceChats",
     "SliceTexts",

@@ -219,7 +219,10 @@ def test_the_state_keeps_the_date_and_checks_the_template(sft):
     make = sft(some_chats(4), tokenizer=family("llama3_2"), seq_len=512)
     state = make().state_dict()
     assert abs(date.fromisoformat(read_header(state).kept["chat_date"]) - date.today()).days <= 1
-    earlier = write_state(read_progress(state, [0]), 1, read_header(state).fingerprint, {"chat_date": "2001-02-03"}, 2)
+    header = read_header(state)
+    earlier = write_state(
+        read_progress(state, [0]), 1, header.fingerprint, {"chat_date": "2001-02-03"}, header.geometry
+    )
     loader = make()
     take(loader, 1)
     loader.load_state_dict(earlier)

@@ -3,7 +3,6 @@
 from tokenloom import nodes
 from tokenloom.graphs.registry import Steps, graph
 from tokenloom.graphs.sources import with_domain_lists
-from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import WindowRecord
@@ -22,7 +21,7 @@ def context(options: ContextOptions) -> Steps:
         nodes.Tokenize.step(frame="bos_eos", seq_len=None),
         windows,
         *([nodes.ShortenWindows.step(by=stride - options.seq_len)] if stride > options.seq_len else []),
-        *([ShuffleCutRows.step()] if options.shuffle else []),
+        *([nodes.ShuffleCutRows.step()] if options.shuffle else []),
         nodes.ReadyRows.step(also_read=["prev_token_ids", *["context_scores"] * (options.placement == "replug")]),
         nodes.BuildContexts.step(),
         *([nodes.AddPassages.step()] if options.filled_with == "retrieved" else []),

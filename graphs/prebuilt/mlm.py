@@ -3,7 +3,6 @@
 from tokenloom import nodes
 from tokenloom.graphs.registry import Steps, graph
 from tokenloom.graphs.sources import with_domain_lists
-from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows
 from tokenloom.schemas.options.context import MlmOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import TokensRecord
@@ -15,7 +14,7 @@ def mlm(options: MlmOptions) -> Steps:
     return [
         nodes.Tokenize.step(frame="tokenizer", seq_len=None),
         nodes.ConcatPack.step(),
-        *([ShuffleCutRows.step()] if options.shuffle else []),
+        *([nodes.ShuffleCutRows.step()] if options.shuffle else []),
         nodes.ReadyRows.step(also_read=()),
         nodes.LeadingTokens.step(),
         nodes.MaskTokens.step(),
