@@ -14,10 +14,15 @@ from released.cases import CASES, DIRTY, IDLE
 from released.data import PINS, TRAINING, marked, pinned
 from released.runs import GLOBAL_BATCH, Trained, after_resuming, digest_of, on_ranks
 
-from tokenloom import graphs
+from tokenloom import graphs, nodes
 from tokenloom.graphs.state import resume, saved
+from tokenloom.graphs.state.differences import differences
+from tokenloom.graphs.state.equivalents import take_steps_from
+from tokenloom.graphs.state.fingerprint import defaults_of
+from tokenloom.nodes.stream.progress import no_progress
 from tokenloom.nodes.tasks.focused import held
 from tokenloom.schemas import OptionError, StateError
+from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.state import READING
 from tokenloom.tools import state as states
 from tokenloom.tools.inspect import inspect
@@ -158,6 +163,46 @@ def test_an_old_state_still_refuses_another_stream(maker, name, change, cause):
     with pytest.raises(StateError, match=cause):
         loader.load_state_dict(pinned(1, name)["resumes"][0]["state"])
     assert loader.state_dict() == before
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_step_that_is_not_told_the_key_of_its_hook_starts_its_window_again(maker, caplog, release):
+    def records_after(steps, batches):
+        (loader := maker("hooks", steps=steps)(batch_size=GLOBAL_BATCH)).load_state_dict(state)
+        with loader:
+            rows = [row for batch in islice(loader, batches) for row in batch.info.origins]
+        return {(at.file, at.position) for row in rows for at in row}
+
+    state, steps = pinned(release, "hooks")["resumes"][0]["state"], CASES["hooks"].options["steps"]()
+    wanted = records_after(steps, 16)
+    assert "goes back to" not in caplog.text
+    assert wanted <= records_after([steps[0], nodes.BestFitPack.step(), *steps[2:]], 50)
+    assert "goes back to the start of its block" in caplog.text
+
+
+def test_hooks_may_have_had_their_own_options_and_encoder(maker):
+    pin = pinned(2, "hooks_plain")["resumes"][0]
+    header = saved.read_header(pin["state"])
+    header.fingerprint.graph, header.fingerprint.tokenizer = "Mine", None
+    assembly = maker("hooks_plain")(batch_size=1).assembly
+    take_steps_from(assembly, header)
+    assert not list(differences(header.fingerprint, assembly.fingerprint, (), defaults_of(assembly.chains.options), 0))
+
+
+def test_an_old_run_is_validated_on_the_holdout_that_it_keeps(tmp_path, caplog):
+    """The first release listed a folder as the pattern does."""
+    for split in "train", "test":
+        write_marked(tmp_path / split)
+    make = partial(graphs.pretrain, tokenizer=tokenizer(), seq_len=32, batch_size=8, holdout=0.2, repeat=False)
+    header = saved.read_header(make(tmp_path / "**").state_dict())
+    header.fingerprint.sources["data"].whole_folders = True
+    (loader := make(tmp_path)).load_state_dict(saved.write_state(no_progress([0]), 1, header.fingerprint, {}, GEOMETRY))
+    assert '"folder/**"' in caplog.text
+    trained, held_out = (
+        {(at.file, at.position) for batch in one for row in batch.info.origins for at in row if "/train/" in at.file}
+        for one in (loader, make(tmp_path / "**", subset="validation"))
+    )
+    assert len(trained | held_out) == len(trained) + len(held_out) == len(TRAINING) and held_out
 
 
 def test_a_state_of_steps_takes_no_further_step_for_a_hook(maker):

@@ -17,6 +17,7 @@ from tokenloom.schemas.options.parsing import marked, parse_options, values_of
 from tokenloom.schemas.state import Header
 
 _OF_EVERY_GRAPH = {field.name for field in fields(Options)}
+_PREBUILT = {"Pretrain", "Sft", "Dpo", "Mlm", "Multimodal", "Focused", "Context", "LongInstruct", "Sliced"}
 
 
 def was_joined_by_hand(header: Header, blueprint: Blueprint) -> bool:
@@ -40,6 +41,14 @@ def _makes(schema: type, steps: list[GraphStep]) -> bool:
     return any(step.gives is schema and schema not in step.takes for step in steps)
 
 
+def with_guessed_keys(header: Header, blueprint: Blueprint) -> set[type]:
+    """The nodes that get a key from the builder, where their function may have passed another. No checksum tells."""
+    saved = header.fingerprint.options.get("steps", [])
+    keyed = [step for step in blueprint.options.steps if "key" in step.parameters.keys() - step.keywords.keys()]
+    added = [step.node for step in keyed if described(step) not in saved]
+    return {node for node in added if "key_purpose" not in vars(node) or node.__module__.startswith("tokenloom.")}
+
+
 def take_steps_from(assembly: Assembly, header: Header) -> None:
     """What the steps and the functions declare is compared only where both have a value."""
 
@@ -49,7 +58,9 @@ def take_steps_from(assembly: Assembly, header: Header) -> None:
         return own | {name: saved[name] for name in saved.keys() & (both | _OF_EVERY_GRAPH - {"steps"})}
 
     saved, now = header.fingerprint, assembly.fingerprint
-    saved.options = comparable(saved.options, now.options)
+    saved.options, saved.tokenizer = comparable(saved.options, now.options), saved.tokenizer or now.tokenizer
+    if saved.graph not in _PREBUILT:
+        saved.graph = now.graph  # It was named after the user's own class of options.
     for name in saved.sources.keys() & now.sources.keys():
         saved.sources[name].options = comparable(saved.sources[name].options, now.sources[name].options)
 

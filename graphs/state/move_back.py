@@ -4,8 +4,9 @@ A point is the saved state of a chain with its outer windows emptied: first the 
 block, then the shuffle's. The last is the start of the source's epoch. None lies ahead, so no record is lost.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 from torchdata.nodes import BaseNode
@@ -26,8 +27,13 @@ from tokenloom.nodes.stream.progress import Progress
 from tokenloom.schemas.errors import StateError, printable
 
 
-def move_back(assembly: Assembly, progress: Progress, readings: Mapping[str, int], same_fields: bool) -> None:
-    """Changes `progress`. `readings` has the sources to try, each with the reading that it was saved under."""
+def move_back(
+    assembly: Assembly, progress: Progress, readings: Mapping[str, int], same_fields: bool, unsure: Collection[type]
+) -> None:
+    """Changes `progress`. `readings` has the sources to try, each with the reading that it was saved under.
+
+    The windows of the classes in `unsure` start again in any case.
+    """
     settled: dict[Cursor, State] = {}
     sources = assembly.chains.sources
     try:
@@ -40,12 +46,13 @@ def move_back(assembly: Assembly, progress: Progress, readings: Mapping[str, int
                         if cursor not in settled:
                             cursor.reset(own)
                             trial = _Trial(cursor.source, sources[cursor.name], readings[cursor.name], same_fields)
-                            settled[cursor] = trial.nearest(own["chain"], f"Share {own['share']} of {cursor.name!r}")
+                            who = f"Share {own['share']} of {cursor.name!r}"
+                            settled[cursor] = trial.nearest(own["chain"], unsure, who)
                             cursor.reset()
                         own["chain"] = settled[cursor]
                 if saved["chain"]:
                     _empty_slots_of_other_splits(saved, sources)
-                    saved["chain"] = _nearest_in_lane(lane, saved["chain"], f"Lane {number}")
+                    saved["chain"] = _nearest_in_lane(lane, saved["chain"], unsure, f"Lane {number}")
     finally:
         assembly.stop(patient=True)
 
@@ -56,7 +63,7 @@ class _Trial:
     def __init__(self, chain: BaseNode[Any], source: Source[Any], reading: int, same_fields: bool) -> None:
         self._chain, self._source, self._reading, self._same_fields = chain, source, reading, same_fields
 
-    def nearest(self, saved: State, who: str) -> State:
+    def nearest(self, saved: State, unsure: Collection[type], who: str) -> State:
         start = _start_of_epoch(saved)
         if not _restores(self._chain, start):
             raise _other_steps()
@@ -65,7 +72,7 @@ class _Trial:
         # A file that was one record belonged to one of its splits, so the others were passed without a record.
         cut = (one.split.file for one in shares[: place.get("opened", 0)] if one.size < one.split.file.size)
         if not any(has_other_records(self._source, file, self._reading) for file in cut):
-            for emptied, point in enumerate(_points(saved)):
+            for emptied, point in _sure_points(saved, windows, unsure):
                 if _restores(self._chain, point) and not self._is_in_doubt(point, windows[emptied:]):
                     _tell(who, windows[:emptied])
                     return self._chain.state_dict()
@@ -92,10 +99,10 @@ class _Trial:
         return moved or any(has_other_records(source, file, self._reading) for file in files)
 
 
-def _nearest_in_lane(lane: Lane, saved: State, who: str) -> State:
+def _nearest_in_lane(lane: Lane, saved: State, unsure: Collection[type], who: str) -> State:
     """For the steps that follow the mix. Its cursors hold by now."""
     windows = _windows(lane.source, saved)
-    for emptied, point in enumerate(_points(saved)):
+    for emptied, point in _sure_points(saved, windows, unsure):
         if _restores(lane.source, point):
             _tell(who, windows[:emptied])
             return point
@@ -141,6 +148,14 @@ def _points(saved: State) -> Iterator[State]:
         yield deepcopy(point)
 
 
+def _sure_points(
+    saved: State, windows: list[tuple[Window[Any, Any], State]], unsure: Collection[type]
+) -> Iterator[tuple[int, State]]:
+    """Each with the number of windows that it has emptied."""
+    needed = [count for count, (node, at) in enumerate(windows, 1) if type(node) in unsure and at["served"]]
+    return islice(enumerate(_points(saved)), max(needed, default=0), None)
+
+
 def _start_of_epoch(saved: State) -> State:
     *_, point = _points(saved)
     *outer, place = _layers(point)
@@ -161,15 +176,15 @@ def _restores(chain: BaseNode[Any], point: State) -> bool:
 
 def _tell(who: str, emptied: list[tuple[Window[Any, Any], State]]) -> None:
     rows = sum(at["served"] + at["skip"] // node.wanted for node, at in emptied if not isinstance(node, Shuffle))
-    size = sum(at["served"] * node.block_bytes for node, at in emptied if isinstance(node, Shuffle))
+    size = sum(min(at["served"] * node.block_bytes, node.wanted) for node, at in emptied if isinstance(node, Shuffle))
     if size:
-        _log(who, "its shuffle window", f"About {rows:,} rows and the {size:,} bytes of records before them repeat")
+        _log(who, "its shuffle window", f"About {rows:,} rows and up to {size:,} bytes of records before them repeat")
     elif emptied:
         _log(who, "its block", f"About {rows:,} rows repeat")
 
 
 def _log(who: str, where: str, repeats: str) -> None:
-    cause = "was saved among records that are now read in another way"
+    cause = "was saved among records that may now be read or arranged in another way"
     log.warning("%s", printable(f"{who} {cause}, so it goes back to the start of {where}. {repeats}."))
 
 

@@ -1,6 +1,7 @@
 """From a saved state to the position at which an assembly goes on."""
 
 import math
+import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,7 +10,13 @@ from tokenloom.graphs.assembly import Assembly, assemble
 from tokenloom.graphs.blueprint import Blueprint
 from tokenloom.graphs.state.changes import move_cursors, note_row_length, why_rows_keep_their_length
 from tokenloom.graphs.state.differences import differences, mix_differences
-from tokenloom.graphs.state.equivalents import forget_idle_options, take_steps_from, was_joined_by_hand, without_mappers
+from tokenloom.graphs.state.equivalents import (
+    forget_idle_options,
+    take_steps_from,
+    was_joined_by_hand,
+    with_guessed_keys,
+    without_mappers,
+)
 from tokenloom.graphs.state.fingerprint import defaults_of
 from tokenloom.graphs.state.move_back import move_back
 from tokenloom.graphs.state.saved import read_header, read_progress
@@ -39,13 +46,17 @@ def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) 
     made_for = assembly.chains.geometry, {name for name in names if names[name].whole_folders}
     if readings or (header.geometry, whole) != made_for:
         assembly = assemble(blueprint, header.geometry, whole)
+    unsure = with_guessed_keys(header, blueprint) if by_hand else set()
     if by_hand:
         take_steps_from(assembly, header)
     if readings:
         forget_idle_options(assembly, blueprint, header)
     progress, sources = _carried_over(assembly, header, state)
     if by_hand:
-        log.warning("The state does not say which nodes made it. These steps are taken to be the same.")
+        log.warning(
+            "The state does not say which nodes made it. These steps are taken to be the same. "
+            "If the log says that rows repeat, check that they are."
+        )
         progress["lanes"] = without_mappers(progress["lanes"])
         rows = progress["row"] * assembly.chains.layout.together
         progress["tokens"] = progress["tokens"] or rows * assembly.lane_maker.budget.row_tokens
@@ -54,8 +65,18 @@ def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) 
     if readings:
         assembly.cut_sources_as(sources)
         with _holding(blueprint.kept, header.kept):
-            move_back(assembly, progress, readings, same_fields=not by_hand)
+            move_back(assembly, progress, readings, not by_hand, unsure)
+    _tell_of_other_holdouts(assembly)
     return Resumed(assembly, progress, sources, header.kept)
+
+
+def _tell_of_other_holdouts(assembly: Assembly) -> None:
+    """A record is held out by its file's name below all that are listed, and a whole folder lists more."""
+    for name, source in assembly.chains.sources.items():
+        folders = [posixpath.dirname(file.name) for file in source.files if not file.left_out]
+        if source.left_out and source.options.holdout % 1 and posixpath.commonpath(folders):
+            remedy = 'To validate on what it holds out, give the validation loader its folder as "folder/**".'
+            log.warning("%s", printable(f"Source {name!r} keeps the holdout that it began with. {remedy}"))
 
 
 @contextmanager
