@@ -283,3 +283,5 @@ def test_every_masked_row_has_a_target(make, caplog):
     model = tiny("bert", kind=AutoModelForMaskedLM)
     assert all(model(**batch).loss.isfinite() for batch in masked(mask_scheme="bert"))
     assert "NaN" not in caplog.text
+    assert not any(batch.info.num_targets for batch in masked(mask_prob=0))
+    assert "reports NaN" in caplog.text

@@ -36,6 +36,7 @@ def move_back(
     """
     settled: dict[Cursor, State] = {}
     sources = assembly.chains.sources
+    left_out = {(file.source, file.name) for source in sources.values() for file in source.files if file.left_out}
     try:
         with Ledger(assembly.chains.policy.afresh()):
             for number, lane in assembly.lane_maker.lanes(progress).own.items():
@@ -51,7 +52,7 @@ def move_back(
                             cursor.reset()
                         own["chain"] = settled[cursor]
                 if saved["chain"]:
-                    _empty_slots_of_other_splits(saved, sources)
+                    _empty_slots_of_other_splits(saved, left_out)
                     saved["chain"] = _nearest_in_lane(lane, saved["chain"], unsure, f"Lane {number}")
     finally:
         assembly.stop(patient=True)
@@ -116,8 +117,7 @@ def _nearest_in_lane(lane: Lane, saved: State, unsure: Collection[type], who: st
     return point
 
 
-def _empty_slots_of_other_splits(lane: State, sources: Mapping[str, Source[Any]]) -> None:
-    left_out = {(file.source, file.name) for source in sources.values() for file in source.files if file.left_out}
+def _empty_slots_of_other_splits(lane: State, left_out: Collection[tuple[str, str]]) -> None:
     for slot in (slot for layer in _layers(lane["chain"]) for slot in layer.get("slots", ())):
         for held in [held for held in slot if tuple(held["origin"][:2]) in left_out]:
             slot.remove(held)

@@ -73,8 +73,9 @@ def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) 
 def _tell_of_other_holdouts(assembly: Assembly) -> None:
     """A record is held out by its file's name below all that are listed, and a whole folder lists more."""
     for name, source in assembly.chains.sources.items():
-        folders = [posixpath.dirname(file.name) for file in source.files if not file.left_out]
-        if source.left_out and source.options.holdout % 1 and posixpath.commonpath(folders):
+        if not (source.left_out and source.options.holdout % 1):
+            continue
+        if posixpath.commonpath([posixpath.dirname(file.name) for file in source.files if not file.left_out]):
             remedy = 'To validate on what it holds out, give the validation loader its folder as "folder/**".'
             log.warning("%s", printable(f"Source {name!r} keeps the holdout that it began with. {remedy}"))
 

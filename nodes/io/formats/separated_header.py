@@ -17,9 +17,9 @@ _USUAL_COLUMNS = ("text", "messages", "conversations", "prompt", "instruction", 
 class Preamble(NamedTuple):
     """What comes before the header. Blank lines are not counted."""
 
-    lines: int = 0
-    titles: int = 0
-    separator: str | None = None
+    lines: int
+    titles: int
+    separator: str | None
 
 
 def separator_in(line: str, separators: str) -> str:

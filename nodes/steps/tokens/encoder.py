@@ -62,7 +62,7 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """The texts' ids, with nothing added."""
-        return self._encode_fast(self._fast, texts) if self._fast and texts else self._encode_by_reference(texts)
+        return self._encode_fast(self._fast, texts) if self._fast and texts else _encode_with(self.backend, texts)
 
     def need(self, role: str, remedy: str = "") -> int:
         """The id of the "bos", "eos", "pad" or "mask" token, which the tokenizer must have."""
@@ -92,8 +92,7 @@ class Encoder:
         if isinstance(backend.model, Unigram):
             backend = Tokenizer.from_str(backend.to_str())
             backend.encode_special_tokens = self.backend.encode_special_tokens
-        probes = backend.encode_batch_fast(list(probe_texts(())), add_special_tokens=False)
-        behaviour = [number for probe in probes for number in probe.ids]
+        behaviour = _encode_with(backend, probe_texts(()))[0].tolist()
         ids = [self.bos_id, self.eos_id, self.pad_id, self.prefix, self.suffix, sorted(self.special)]
         return digest(json.dumps([vocabulary, behaviour, ids]))
 
@@ -103,13 +102,8 @@ class Encoder:
             return ids, offsets
         parts = unjoin(ids, offsets)
         for text in np.unique(np.searchsorted(offsets, np.flatnonzero(ids >= self.vocab_size), "right") - 1):
-            parts[text] = self._encode_by_reference([texts[text]])[0]
+            parts[text] = _encode_with(self.backend, [texts[text]])[0]
         return np.concatenate(parts), offsets_of(list(map(len, parts)))
-
-    def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
-        ids = [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
-        offsets = offsets_of(list(map(len, ids)))
-        return np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1]), offsets
 
     def _own_special_tokens(self) -> tuple[list[int], list[int]]:
         encoding = self.backend.encode("a")
@@ -125,7 +119,14 @@ class Encoder:
             ids, offsets = self._encode_fast(fast, probes)
         except (RuntimeError, ValueError) as error:
             return None, f"gigatoken does not serve this tokenizer: {error}"
-        right_ids, right_offsets = self._encode_by_reference(probes)
+        right_ids, right_offsets = _encode_with(self.backend, probes)
         if not (np.array_equal(ids, right_ids) and np.array_equal(offsets, right_offsets)):
             return None, "gigatoken's ids differ from Hugging Face's on the probe strings"
         return fast, "gigatoken's ids equal Hugging Face's on the probe strings"
+
+
+def _encode_with(backend: Any, texts: Sequence[str]) -> Encoded:
+    """By Hugging Face's engine, which is the reference."""
+    ids = [encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+    offsets = offsets_of(list(map(len, ids)))
+    return np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1]), offsets
