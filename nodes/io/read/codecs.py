@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from isal import igzip_lib
 from zstandard import ZstdError
 
+from tokenloom.nodes.io.read.gzip_member import GzipMember
 from tokenloom.nodes.io.read.zstd_frame import ZstdFrame
 
 
@@ -23,7 +24,7 @@ class Decompressor(Protocol):
 
 CODECS: dict[str, Callable[[], Decompressor]] = {
     "zstd": ZstdFrame,
-    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
+    "gzip": GzipMember,
     "bz2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }

@@ -11,6 +11,7 @@ from tokenloom.schemas.items import Chunk
 
 _CHUNK_BYTES = 1 << 20
 _REMEDY = "Download or write the file again."
+_LESS_MEMORY = "Give the process more memory, or compress the file with a smaller window: a lower level, and no --long."
 
 
 class Decompress(Stage[Chunk, Chunk]):
@@ -30,7 +31,7 @@ class Decompress(Stage[Chunk, Chunk]):
         self._offset: int = state["offset"] if state else self._start
         self._to_discard = self._offset
         self._codec: Decompressor | None = None
-        self._unread = b""
+        self._unread, self._follows_member = b"", False
 
     def get_state(self) -> State:
         return {"offset": self._offset}
@@ -52,17 +53,20 @@ class Decompress(Stage[Chunk, Chunk]):
             return data
         if self._codec is None:
             # gzip and xz allow zeros after a member.
-            data = data.lstrip(b"\0") if compression in ("gzip", "xz") and self._offset else data
+            data = data.lstrip(b"\0") if compression in ("gzip", "xz") and self._follows_member else data
             if not data:
                 return b""
             self._codec = CODECS[compression]()
         try:
             data = self._codec.decompress(data, self._chunk_bytes)
+        except MemoryError:
+            problem = f"memory ran out while the {compression} archive was decompressed"
+            raise FileError(problem, _LESS_MEMORY, kind="out_of_memory").at(self._file) from None
         except CODEC_ERRORS as error:
             problem = f"the file is corrupt or is not {compression} ({error})"
             raise FileError(problem, _REMEDY, kind="corrupt_archive").at(self._file) from None
         if self._codec.eof:
-            self._unread, self._codec = self._codec.unused_data, None
+            self._unread, self._codec, self._follows_member = self._codec.unused_data, None, True
         return data
 
     def _input(self) -> bytes:

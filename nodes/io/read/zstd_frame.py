@@ -38,7 +38,12 @@ class ZstdFrame:
         # One round is enough, unless the writer flushed after each record and so made tiny blocks.
         while len(output) < _LEAST_OUTPUT and not (self.eof or self.needs_input):
             blocks = max(1, (max_length - len(output)) // zstandard.BLOCKSIZE_MAX)
-            output += self._decoder.decompress(self._take(blocks))
+            try:
+                output += self._decoder.decompress(self._take(blocks))
+            except zstandard.ZstdError as error:
+                if "not enough memory" in str(error):  # It has no other type for that.
+                    raise MemoryError from None
+                raise
         return output
 
     def _take(self, blocks: int) -> memoryview:
