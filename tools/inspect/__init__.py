@@ -52,9 +52,11 @@ def inspect(
     if state and (doubt := doubt_about_layout(first, state)):
         view.warnings.append(doubt)
     if html is not None:
+        from tokenloom.nodes.io.storage.writing import write_text
+
         with without_loss_notices(), progress("rows", sample) as advance, first:
             view.charts = Charts.of(first, sample, advance)
-        Path(html).write_text(page_of(view), encoding="utf-8")
+        write_text(html, page_of(view))
     return view
 
 

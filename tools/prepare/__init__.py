@@ -17,7 +17,6 @@ from tokenloom.schemas.options.common import MIB
 from tokenloom.schemas.state import READING
 from tokenloom.tools.common.flags import Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.terminal import AsJson, progress, say, say_json, say_table
-from tokenloom.tools.prepare.output_folder import OutputFolder
 
 PART_BYTES = 128 * MIB
 _ONE_PASS = {
@@ -63,6 +62,7 @@ class _Job:
         from tokenloom.graphs.state.fingerprint import defaults_of
         from tokenloom.graphs.state.saved import read_header
         from tokenloom.tools.prepare.layout import folders_for
+        from tokenloom.tools.prepare.output_folder import OutputFolder
         from tokenloom.tools.prepare.parts import parts_of, versions_of
         from tokenloom.tools.prepare.recipe import recipe_to_store
 

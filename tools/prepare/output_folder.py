@@ -6,12 +6,15 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from tokenloom.nodes.core.causes import no_rows
+from tokenloom.nodes.io.storage.writing import write_text, writing_to
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.files import MANIFEST
 
@@ -36,7 +39,6 @@ class OutputFolder:
 
     def begin(self) -> list[int]:
         """The parts still to be written."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._lock():
             if self.path.exists() and any(self.path.iterdir()):
                 self._must_match(self.path)
@@ -44,20 +46,20 @@ class OutputFolder:
             # An attempt that wrote nothing, as with a wrong field name, does not hold the next to its options.
             if not self._in_use.exists():
                 self._marks.mkdir(parents=True, exist_ok=True)
-                self._write_json(self._work / MANIFEST, {"plan": self._plan})
+                write_text(self._work / MANIFEST, json.dumps({"plan": self._plan}))
             self._must_match(self._work)
             return self._missing()
 
     def write_part(self, number: int, write: Callable[[Path], dict[str, int]]) -> None:
         """`write` makes files in the folder that it is given, and returns its counts."""
-        with tempfile.TemporaryDirectory(dir=self._marks) as scratch:
+        with writing_to(self.path), tempfile.TemporaryDirectory(dir=self._marks) as scratch:
             counts = write(Path(scratch))
             with self._lock():
                 self._must_match(self._work)
                 self._in_use.touch()
             for file in [path for path in Path(scratch).rglob("*") if path.is_file()]:
                 _publish(file, self._work / file.relative_to(scratch))
-        self._write_json(self._marks / f"{number}.json", counts)
+        write_text(self._marks / f"{number}.json", json.dumps(counts))
 
     def finish(self) -> list[dict[str, int]] | None:
         """Each part's counts, or None while other processes have parts to write."""
@@ -67,18 +69,20 @@ class OutputFolder:
                     return None
                 counts = [json.loads((self._marks / f"{n}.json").read_bytes()) for n in range(self._parts)]
                 if not any(part.get("records") for part in counts):
-                    from tokenloom.nodes.core.causes import no_rows
-
                     shutil.rmtree(self._work)
                     raise no_rows("The data", sum(map(Counter, counts), Counter[str]()))
-                self._write_json(self._work / MANIFEST, {"plan": self._plan, "counts": counts})
+                write_text(self._work / MANIFEST, json.dumps({"plan": self._plan, "counts": counts}))
                 self._work.replace(self.path)
             shutil.rmtree(self.path / self._marks.name, ignore_errors=True)
         result: list[dict[str, int]] = json.loads((self.path / MANIFEST).read_bytes())["counts"]
         return result
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.path.with_name(f".{self.path.name}.lock"))
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        with writing_to(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+                yield
 
     def _missing(self) -> list[int]:
         return [number for number in range(self._parts) if not (self._marks / f"{number}.json").exists()]
@@ -99,11 +103,6 @@ class OutputFolder:
                 f"{folder} holds something else than this run's output (what differs: {', '.join(other)}). "
                 "Remove it, or choose another --out."
             )
-
-    def _write_json(self, path: Path, value: Any) -> None:
-        draft = self._marks / f"{os.urandom(8).hex()}.draft"
-        draft.write_text(json.dumps(value), encoding="utf-8")
-        _publish(draft, path)
 
 
 def _publish(draft: Path, path: Path) -> None:

@@ -12,7 +12,7 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 
 from tokenloom.nodes.core.threads import pause
-from tokenloom.nodes.io.storage.retry import DISK_FULL
+from tokenloom.nodes.io.storage.writing import DISK_FULL
 from tokenloom.schemas.errors import OptionError, ReadError, TokenloomError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions

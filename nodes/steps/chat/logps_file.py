@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.nodes.io.storage.writing import whole_file
 from tokenloom.schemas.errors import OptionError
 
 VERSION = 1
@@ -48,16 +48,8 @@ class LogpsFile(NamedTuple):
         raise OptionError(f"{path} has format {version}, and this tokenloom reads up to {VERSION}. Upgrade it.")
 
     def write(self, path: Path) -> None:
-        """A reader finds the old file or the new one, never a part."""
-        partial = path.with_name(f".{path.name}.{uuid4().hex}")
-        try:
-            with partial.open("wb") as stream:
-                np.savez(stream, allow_pickle=False, version=VERSION, **self._asdict())
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with whole_file(path) as stream:
+            np.savez(stream, allow_pickle=False, version=VERSION, **self._asdict())
 
     def as_dict(self) -> dict[bytes, float]:
         return dict(zip(self.keys.tolist(), self.logps.tolist(), strict=True))
