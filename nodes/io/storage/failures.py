@@ -14,8 +14,8 @@ _GCSFS_REFUSALS = ("Forbidden: ", "Bad Request: ", "Bucket is requester pays")
 
 
 def cause_of(error: Exception) -> str:
-    """Without the query of a signed URL, which is a secret."""
-    return printable(re.sub(r"\?\S+", "", " ".join(f"{type(error).__name__}: {error}".split())))[:600]
+    """Without the query of a signed URL or the login of a proxy, which are secrets."""
+    return printable(re.sub(r"\?\S+|(?<=//)[^/\s]*@", "", " ".join(f"{type(error).__name__}: {error}".split())))[:600]
 
 
 def remedy_for_refusal(error: Exception, url: str) -> str | None:
@@ -27,6 +27,8 @@ def remedy_for_refusal(error: Exception, url: str) -> str | None:
         return None
     if "requester pays" in str(error).lower():
         return 'To pay for the reads, put "requester_pays": True in storage_options.'
+    if status == 407 or "Proxy" in type(error).__name__:
+        return "Check the proxy and its login in HTTPS_PROXY or HTTP_PROXY, or add the host to NO_PROXY."
     if "OfflineMode" in type(error).__name__:
         return "Unset HF_HUB_OFFLINE, or pass a local copy."
     if url.startswith("hf://"):

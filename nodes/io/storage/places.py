@@ -1,6 +1,7 @@
 """From a path or URL to its store."""
 
 from typing import Any
+from urllib.request import getproxies
 
 import fsspec
 
@@ -16,12 +17,31 @@ Stores = dict[Any, Store]
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
 
 
+def is_disk(fs: Any) -> bool:
+    return getattr(fs, "local_file", False) and "file" in fs.protocol
+
+
 def store_of(fs: Any, path: str, options: ReadOptions) -> Store:
-    if getattr(fs, "local_file", False) and "file" in fs.protocol:
+    if is_disk(fs):
         return LocalStore(fs, options)
     if fs.protocol == "hf" and not path.startswith("buckets/"):
         return HubStore(fs, options)
-    return WebStore(fs, options) if "https" in fs.protocol else Store(fs, options)
+    if "https" in fs.protocol:
+        return WebStore(_with_our_requests(fs, "client_kwargs", encoded=True), options)
+    # gcsfs ignores proxies too. A second client looks for credentials again, so it is made only for a proxy.
+    needs_proxy = "gcs" in fs.protocol and getproxies().keys() & {"http", "https"}
+    return Store(_with_our_requests(fs, "session_kwargs") if needs_proxy else fs, options)
+
+
+def _with_our_requests(fs: Any, session_option: str, **more: Any) -> Any:
+    """The same file system, but with that option of its aiohttp session. fsspec keeps one for each set of options."""
+    from tokenloom.nodes.io.storage.web_requests import Request
+
+    session = fs.storage_options.get(session_option) or {}
+    if "request_class" in session:
+        return fs
+    session = {"request_class": Request, "requote_redirect_url": False, **session}
+    return type(fs)(*fs.storage_args, **fs.storage_options | more | {session_option: session})
 
 
 def locate(url: str, options: ReadOptions, stores: Stores | None = None) -> tuple[Store, str, dict[str, Any]]:
@@ -39,6 +59,6 @@ def locate(url: str, options: ReadOptions, stores: Stores | None = None) -> tupl
     if stores is not None:
         # Each signed URL has its own query, which its store sends.
         query = path.partition("?")[2] if isinstance(store, WebStore) else ""
-        store = stores.setdefault((type(store), id(fs), query), store)
+        store = stores.setdefault((type(store), id(store.fs), query), store)
     path, meta = store.located(path)
     return store, path.rstrip("/"), meta

@@ -8,19 +8,18 @@ from typing import Any
 from tokenloom.nodes.io.storage.cache import Copy, cached
 from tokenloom.nodes.io.storage.hub import HubStore
 from tokenloom.nodes.io.storage.pieces import Pieces
-from tokenloom.nodes.io.storage.places import store_of
-from tokenloom.nodes.io.storage.store import LocalStore, Store
+from tokenloom.nodes.io.storage.places import is_disk, store_of
+from tokenloom.nodes.io.storage.store import Store
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _POINTER_SIZES = range(len(_LFS_POINTER), 200)
-_ANY_OPTIONS = ReadOptions()
 
 
 def is_local(file: DataFile) -> bool:
-    return isinstance(store_of(file.fs, file.path, _ANY_OPTIONS), LocalStore)
+    return is_disk(file.fs)
 
 
 def read_range(file: DataFile, start: int, stop: int, options: ReadOptions, *, peek: bool = False) -> bytes:
@@ -42,7 +41,7 @@ def read_whole(fs: Any, path: str, limit: int, options: ReadOptions) -> bytes:
     entry = store.entry(path)
     if entry is None or entry.is_folder:
         raise FileNotFoundError(errno.ENOENT, "No such file", store.url(path))
-    file = DataFile(fs, path, store.url(path), entry.size or 0, "bytes", stamp=entry.stamp, meta=meta)
+    file = DataFile(store.fs, path, store.url(path), entry.size or 0, "bytes", stamp=entry.stamp, meta=meta)
     if file.size > limit:
         raise FileError(f"the file is larger than {limit:,} bytes", kind="too_large").at(file)
     return read_range(file, 0, file.size, options)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
 from tokenloom.nodes.core.background import at_once
-from tokenloom.nodes.io.storage.retry import on_loop, retried
+from tokenloom.nodes.io.storage.retry import call, on_loop, retried
 from tokenloom.nodes.io.storage.store import Entry, Store, Write, changed, check_same
 from tokenloom.schemas.files import DataFile
 
@@ -46,8 +47,11 @@ class WebStore(Store):
 
     def _children(self, folder: str) -> list[Entry]:
         """The links of an index page."""
-        self.fs.invalidate_cache()
-        links = self._ask("ls", f"{folder}/", self.options.read_timeout, detail=False)
+        # fsspec would take a query in the page's URL for a part of its links.
+        fs = type(self.fs)(**self.fs.storage_options | {"params": self.query[1:]}) if self.query else self.fs
+        fs.invalidate_cache()
+        page = partial(call, fs, "ls", self.options.read_timeout, f"{folder}/", detail=False)
+        links = retried(page, self.url(folder), self.options)
         names = {link.removeprefix(f"{folder}/").removeprefix("./") for link in links}
         inside = [name for name in names if re.fullmatch(r"[^/?#]+/?", name) and name != "../"]
         return [Entry(f"{folder}/{_readable(name.rstrip('/'))}", name.endswith("/")) for name in inside]
