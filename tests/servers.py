@@ -47,9 +47,9 @@ class Files(BaseHTTPRequestHandler):
         self.server.sent.append(len(data[first : last + 1]))
         return self.reply(206, headers, data[first : last + 1])
 
-    def page_of(self, folder, token):
+    def page_of(self, folder, token, pattern="*"):
         """Some of a folder's children by their names in the store, and the token for the next."""
-        children, first = sorted(folder.iterdir()) if folder.is_dir() else [], int(self.query.get(token, 0))
+        children, first = sorted(folder.glob(pattern)), int(self.query.get(token, 0))
         page = {str(child.relative_to(self.server.root)): child for child in children[first : first + PAGE]}
         return page, str(first + PAGE) if children[first + PAGE :] else None
 
@@ -95,12 +95,13 @@ class Hub(Files):
         folder = self.server.root / name.partition(COMMIT)[2].lstrip("/")
         if not folder.is_dir():
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        page, more = self.page_of(folder, "cursor")
+        recursive = self.query.get("recursive", "false").lower()
+        page, more = self.page_of(folder, "cursor", "**/*" if recursive == "true" else "*")
         entries = [
             {"type": "directory" if path.is_dir() else "file", "path": name, "size": path.stat().st_size, "oid": "0"}
             for name, path in page.items()
         ]
-        link = f'<{self.server.url}{self.path.partition("?")[0]}?cursor={more}>; rel="next"'
+        link = f'<{self.server.url}{self.path.partition("?")[0]}?recursive={recursive}&cursor={more}>; rel="next"'
         return self.send_json(entries, more and {"Link": link})
 
 

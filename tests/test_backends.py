@@ -2,11 +2,15 @@
 
 import json
 import random
+import re
 import time
 from email.utils import formatdate
 from itertools import cycle, repeat
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
+import servers
 from helpers import change_geometry, tokenizer, unique_documents, write_jsonl
 from reading import read, source_of
 from servers import COMMIT, S3, Files, Gcs, Hub, serving, stay_on_loopback
@@ -15,9 +19,11 @@ from writers import write_bytes, write_mds, write_parquet, write_saved_dataset
 from tokenloom import graphs
 from tokenloom.nodes.io.read import read as read_node
 from tokenloom.nodes.io.sources.indices import Indices
+from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage import retry
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, OptionError, ReadError, StateError
+from tokenloom.schemas.options.common import Options
 from tokenloom.tools.prepare import prepare
 
 RECORDS = unique_documents(20)
@@ -96,24 +102,79 @@ def test_a_second_loader_sees_new_files(remote):
 
 
 @only("http", "hf", "s3")
-def test_every_request_is_retried(remote, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.utils._http.time", type("Clock", (), {"sleep": lambda _: None}))
+def test_every_request_is_retried(remote):
     for step in range(5):
         remote.faults = iter([*[None] * step, 429 if step % 2 else 503])
         assert read(f"{remote.base}/small", **remote.options) == RECORDS
 
 
 @only("http", "hf", "s3")
-def test_retry_after_is_honoured(remote, monkeypatch):
+def test_a_wait_that_is_asked_for_has_a_limit_of_its_own(remote, monkeypatch, caplog):
     monkeypatch.setattr(retry, "pause", (waits := []).append)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
     asked = [{"Retry-After": 7}, {"Retry-After": formatdate(time.time() + 100)}, {"RateLimit": '"api";r=0;t=200'}]
     remote.faults = iter([(429, headers) for headers in asked])
-    options = remote.options | {"retry_seconds": 300}
-    assert read(f"{remote.base}/small/a.jsonl", **options) == RECORDS
+    url = f"{remote.base}/small/a.jsonl"
+    assert read(url, **remote.options) == RECORDS
     assert waits == [7, pytest.approx(75, abs=25), 200]
-    remote.faults = iter([(503, {"Retry-After": 3600})])
-    with pytest.raises(ReadError, match="asks to wait 3600 s, past retry_seconds=300"):
-        read(f"{remote.base}/small/a.jsonl", **options)
+    assert "again in 200 s, as the server asks" in caplog.text
+    remote.faults = repeat((503, {"Retry-After": 1000}))
+    with pytest.raises(ReadError, match=r"a\.jsonl: the server asks to wait 4,000 s in all.*retry_seconds"):
+        read(url, **remote.options)
+    remote.faults = iter([(503, {"Retry-After": 4000})])
+    assert read(url, **remote.options | {"retry_seconds": 4000}) == RECORDS
+
+
+@only("hf")
+def test_a_listing_goes_on_from_the_page_that_was_limited(remote, monkeypatch):
+    monkeypatch.setattr(retry, "pause", (waits := []).append)
+    monkeypatch.setattr(servers, "PAGE", 1)
+    write_jsonl(remote.root / "b.jsonl", RECORDS)
+    remote.faults = iter([None, None, (429, {"RateLimit": '"api";r=0;t=300'})])
+    assert len(source_of(remote.base, **remote.options).files) == 2
+    assert (waits, len(remote.requests)) == ([300], 5)
+
+
+@only(*BUCKETS_AND_HUB)
+def test_only_the_folders_of_the_chosen_config_are_listed(remote, caplog):
+    def files(data, config, **options):
+        source = Source("data", Options(data, batch_size=1, dataset_config=config, **remote.options), **options)
+        return [(file.name, file.size, file.left_out) for file in source.files]
+
+    for folder in (f"{number}/{split}" for number in range(10) for split in ("train", "test")):
+        write_jsonl(remote.root / f"set/{folder}/a.jsonl", RECORDS[:1])
+    splits = [{"split": split, "path": f"1/{split}/*"} for split in ("train", "test")]
+    configs = {
+        "splits": {"data_files": splits},
+        "folder": {"data_dir": "2"},
+        "deep": {"data_files": "3/**/a.*"},
+        "wild": {"data_files": ["[54]/tr*/a.jsonl"]},
+        "absent": {"data_files": "nowhere/*"},
+    }
+    card = {"configs": [{"config_name": name, **config} for name, config in configs.items()]}
+    (remote.root / "set/README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    for config, folders in {"splits": "1", "folder": "2", "deep": "3", "wild": "45"}.items():
+        remote.requests = []
+        assert files(f"{remote.base}/set", config) == files(remote.root / "set", config)
+        assert {*re.findall(r"set/([0-9])", unquote(str(remote.requests)))} == {*folders}
+    assert re.search(r"1 file.s. of the split 'test'.* 9 folder.s. outside that config", caplog.text)
+    with pytest.raises(OptionError, match=r"names 'nowhere/\*', where there is no file"):
+        files(f"{remote.base}/set", "absent")
+    # The state of a run that began with all the splits.
+    whole = files(f"{remote.base}/set", "splits", whole_folders=True)
+    assert (len(whole), whole) == (20, files(remote.root / "set", "splits", whole_folders=True))
+
+
+@only("hf")
+def test_many_folders_on_the_hub_cost_few_requests(remote):
+    for number in range(40):
+        write_jsonl(remote.root / f"many/{number}/a.jsonl", RECORDS[:1])
+    card = {"configs": [{"config_name": "default", "data_files": "many/*/*"}]}
+    (remote.root / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    for data in "", "many", "many/[0-9]*/a.jsonl", "many/**/a.jsonl", "many/**":
+        remote.requests = []
+        assert len(source_of(f"{remote.base}/{data}", **remote.options).files) == 40
+        assert len(remote.requests) <= 5
 
 
 def test_a_server_that_drips_is_retried_and_then_raised(remote):

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -67,6 +68,11 @@ class Config(msgspec.Struct):
             for path in [paths] if isinstance(paths, str) else paths:
                 patterns.setdefault(split, []).append(posixpath.normpath(self.folder + path))
         return patterns
+
+    @property
+    def reach(self) -> list[str]:
+        """Patterns for all the files that may be its own."""
+        return list(chain(*self.patterns.values())) or [f"{self.folder}**"]
 
 
 def configs_in(card: DataFile, options: ReadOptions) -> list[Config]:

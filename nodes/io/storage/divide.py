@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
 
-from tokenloom.nodes.io.storage.card import Config, chosen_config, matching
+from tokenloom.nodes.io.storage.card import Config, matching
 from tokenloom.nodes.io.storage.split_names import ALL, TRAIN, WORDS_OF, chosen_splits, listed, splits_by_name
 from tokenloom.nodes.io.storage.store import WILDCARD
 from tokenloom.schemas.errors import OptionError, printable
@@ -19,7 +19,7 @@ class Folder(NamedTuple):
     url: str
     paths: Collection[str]
     """Of its data files, below it."""
-    configs: list[Config]
+    config: Config | None
     is_prepared: bool
 
 
@@ -27,15 +27,12 @@ class Division(NamedTuple):
     splits: dict[str | None, list[str]]
     """The paths by split. Where nothing tells of splits, they are under None."""
     chosen: list[str] | list[None]
-    config: Config | None = None
 
 
 def divide(folder: Folder, options: ReadOptions) -> Division:
-    if not folder.configs:
+    if not (config := folder.config):
         return _by_names(folder, "", options)
-    config = chosen_config(folder.configs, options.dataset_config, folder.url)
-    division = _by_card(folder, config, options) if config.patterns else _by_names(folder, config.folder, options)
-    return division._replace(config=config)
+    return _by_card(folder, config, options) if config.patterns else _by_names(folder, config.folder, options)
 
 
 def _by_card(folder: Folder, config: Config, options: ReadOptions) -> Division:

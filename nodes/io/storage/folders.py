@@ -28,6 +28,8 @@ class Found:
     store: Store
     entries: dict[str, Entry]
     meta: dict[str, Any]
+    unlisted: list[str] = field(default_factory=list)
+    """The folders that were not looked into."""
     others: list[str] = field(default_factory=list)
     """The paths that are not data."""
     saved_splits: list[list[FileGroup]] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
@@ -17,6 +17,7 @@ _PATH = re.compile(
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<inside>.*))?",
     re.DOTALL,
 )
+_FOLDERS_WORTH_A_TREE = 32
 _FORM = 'Write it as "hf://datasets/org/name", as in the address of its page.'
 
 
@@ -56,25 +57,48 @@ class HubStore(Store):
             return self.listing(path.rpartition("/")[0]).get(path)
         return None
 
+    def expect_below(self, folder: str, only: Iterable[Entry] | None = None) -> None:
+        """The Hub lists a whole tree a thousand entries at a time, and counts each request against a small limit."""
+        if folder in self._listings:
+            wanted = self.children(folder) if only is None else only
+            if sum(one.is_folder and one.path not in self._listings for one in wanted) < _FOLDERS_WORTH_A_TREE:
+                return
+        entries = self._tree(folder, recursive=True)
+        listings: dict[str, dict[str, Entry]] = {folder: {}} | {one.path: {} for one in entries if one.is_folder}
+        for entry in entries:
+            listings[entry.path.rpartition("/")[0]][entry.path] = entry
+        self._listings |= listings
+
     def _children(self, folder: str) -> list[Entry]:
+        return self._tree(folder, recursive=False)
+
+    def _tree(self, folder: str, recursive: bool) -> list[Entry]:
+        """The client's own `list_repo_tree` sleeps through a rate limit, which we could not tell from a stall."""
         from huggingface_hub import errors
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
         if not (place := _PATH.fullmatch(folder)):
             raise FileNotFoundError(folder)
-        root, entries = folder.removesuffix(f"/{place['inside']}") if place["inside"] else folder, []
+        root = folder.removesuffix(f"/{place['inside']}") if place["inside"] else folder
+        tree = f"{self.fs.endpoint}/api/{place['kind'] or 'model'}s/{place['repo']}/tree/{place['revision']}"
+        inside = f"/{quote(place['inside'], safe='')}" if place["inside"] else ""
+        url, seconds = f"{tree}{inside}?recursive={str(recursive).lower()}", self.options.read_timeout
 
-        def ask() -> None:
-            where = {"repo_type": place["kind"], "revision": place["revision"]}
+        def page() -> tuple[list[Any], str]:
+            reply = get_session().get(url, headers=build_hf_headers(token=self.fs.token), timeout=seconds)
             try:
-                for found in self._api().list_repo_tree(place["repo"], place["inside"], **where):
-                    size = getattr(found, "size", None)
-                    entries.append(Entry(f"{root}/{found.path}", size is None, size))
+                hf_raise_for_status(reply)
             except errors.EntryNotFoundError:
                 raise FileNotFoundError(folder) from None
+            return reply.json(), reply.links.get("next", {}).get("url", "")
 
-        # The client itself waits out a rate limit between pages, which lasts up to five minutes.
-        retried(lambda: in_thread(ask, 10 * self.options.read_timeout), self.url(folder), self.options)
-        return list(dict.fromkeys(entries))
+        entries = []
+        while url:
+            found, url = retried(lambda: in_thread(page, seconds), self.url(folder), self.options)
+            for one in found:
+                size = one["size"] if one["type"] == "file" else None
+                entries.append(Entry(f"{root}/{one['path']}", size is None, size))
+        return entries
 
     def _fetch(self, file: DataFile, start: int, stop: int, write: Callable[[bytes], Any]) -> None:
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]

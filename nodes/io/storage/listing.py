@@ -7,15 +7,15 @@ from typing import Any
 
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.storage.folders import Found
-from tokenloom.nodes.io.storage.names import KNOWN, expand_braces, kind_of
-from tokenloom.nodes.io.storage.one_split import one_split_of, tell_of_left_out
+from tokenloom.nodes.io.storage.names import KNOWN, expand_braces, kind_of, natural_order
+from tokenloom.nodes.io.storage.one_split import config_of, one_split_of, tell_of_left_out
 from tokenloom.nodes.io.storage.places import Stores, locate
 from tokenloom.nodes.io.storage.ranges import is_local
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.nodes.io.storage.slips import refuse_copies, refuse_several_splits, refuse_text_among_others
 from tokenloom.nodes.io.storage.split_names import ALL
 from tokenloom.nodes.io.storage.store import WILDCARD, Entry, LocalStore, Store
-from tokenloom.nodes.io.storage.walk import files_among, files_below, matches
+from tokenloom.nodes.io.storage.walk import entries_toward, files_below, matches
 from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.files import MANIFEST, DataFile, FileGroup
 from tokenloom.schemas.options.common import ReadOptions
@@ -41,7 +41,7 @@ def select_files(data: Any, options: ReadOptions, whole_folders: bool = False) -
         names[store] += expand_braces(path)
     for store, own in names.items():
         store.expect(own)
-    selection = Selection.joined(_selection_at(*place) for place in places)
+    selection = Selection.joined(_selection_at(*place, whole_folders) for place in places)
     refuse_copies(selection.files, selection.named, options.dataset_split == ALL)
     if whole_folders:
         read, selection.files = set(selection.files), selection.found
@@ -53,13 +53,13 @@ def select_files(data: Any, options: ReadOptions, whole_folders: bool = False) -
     return selection
 
 
-def _selection_at(store: Store, path: str, meta: dict[str, Any], url: str) -> Selection:
+def _selection_at(store: Store, path: str, meta: dict[str, Any], url: str, whole_folders: bool) -> Selection:
     names = expand_braces(path)
     if len(names) > 1 and store.entry(path):
         names = [path]
     named = {name: _named(store, name, url) for name in names}
     if (first := named[names[0]][0]).is_folder and first.path == path:
-        return _of_folder(store, path, meta)
+        return _of_folder(store, path, meta, whole_folders)
     below = {name: [file for entry in entries for file in files_below(store, entry)] for name, entries in named.items()}
     found = Found(store, {file.path: file for own in below.values() for file in own}, meta)
     files = _data_files(found, path)
@@ -76,11 +76,16 @@ def _selection_at(store: Store, path: str, meta: dict[str, Any], url: str) -> Se
     return selection
 
 
-def _of_folder(store: Store, path: str, meta: dict[str, Any]) -> Selection:
-    children = store.children(path)
-    found = Found(store, {file.path: file for file in files_among(store, children)}, meta)
-    files, beside = _data_files(found, path), {store.name(child.path) for child in children}
-    divided = one_split_of(found, path, beside, files)
+def _of_folder(store: Store, path: str, meta: dict[str, Any], whole: bool) -> Selection:
+    beside = {store.name(child.path) for child in store.children(path)}
+    config = config_of(Found(store, {}, meta), path, beside)
+    # Each remote folder costs a request, and a dataset may have hundreds of configs.
+    reach = config.reach if config and not (whole or isinstance(store, LocalStore)) else ["**"]
+    entries = list(entries_toward(store, path, reach))
+    unlisted = sorted((entry.path for entry in entries if entry.is_folder), key=natural_order)
+    found = Found(store, {entry.path: entry for entry in entries if not entry.is_folder}, meta, unlisted)
+    files = _data_files(found, path)
+    divided = one_split_of(found, path, beside, config, files)
     if None in (divided.groups[0].config, divided.groups[0].split):
         refuse_text_among_others(store.url(path), divided.files)
         if store.options.dataset_split != ALL and MANIFEST not in beside:
@@ -91,7 +96,7 @@ def _of_folder(store: Store, path: str, meta: dict[str, Any]) -> Selection:
 def _data_files(found: Found, path: str) -> list[DataFile]:
     store, files = found.store, found.data_files()
     others = ", ".join(printable(store.name(other)) for other in found.others[:5])
-    if not files:
+    if not (files or found.unlisted):
         if found.others == [path]:
             raise OptionError(f"The name of {store.url(path)} tells no format. {KNOWN}. Rename it, or link to it.")
         raise OptionError(f"{store.url(path)} holds no data files (found: {others or 'nothing'}). {KNOWN}.")

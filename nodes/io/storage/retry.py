@@ -1,7 +1,6 @@
 """Calls to remote storage: retried with backoff, given up when stalled, and quick to cancel."""
 
 import asyncio
-import errno
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from tokenloom.nodes.core.background import Task
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.core.threads import pause
 from tokenloom.nodes.io.storage.failures import cause_of, remedy_for_refusal, wait_asked_for
+from tokenloom.nodes.io.storage.writing import DISK_FULL
 from tokenloom.schemas.errors import ReadError, TokenloomError
 from tokenloom.schemas.options.common import ReadOptions
 
@@ -20,15 +20,19 @@ Progress = Callable[[], int]
 """The bytes that have arrived so far."""
 
 FIRST_WAIT = 0.05
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_WAIT = 15.0
+_MOST_ASKED_SECONDS = 3600.0
+"""Twelve of the Hub's windows, in which the ranks of a large run all get their turn."""
 _LEAST_BYTES_PER_SECOND = 1024
 _FINAL = (TokenloomError, FileNotFoundError, NotADirectoryError, ImportError, TypeError, MemoryError)
 
 
 def retried(attempt: Callable[[], T], url: str, options: ReadOptions, progress: Progress = int) -> T:
-    """The result of the first attempt that works. The time limit starts again whenever `progress` has kept pace."""
-    reached, since, delay = 0, None, FIRST_WAIT
+    """The result of the first attempt that works. The time limits start again whenever `progress` has kept pace.
+
+    The waits that the server asks for have a limit of their own.
+    """
+    reached, since, delay, granted = 0, None, FIRST_WAIT, 0.0
     while True:
         try:
             return attempt()
@@ -37,16 +41,19 @@ def retried(attempt: Callable[[], T], url: str, options: ReadOptions, progress: 
         except Exception as error:
             if getattr(error, "errno", None) in DISK_FULL:
                 raise
-            cause, asked, now = cause_of(error), wait_asked_for(error), time.monotonic()
+            cause, asked, now = cause_of(error), max(0, wait_asked_for(error)), time.monotonic()
             if remedy := remedy_for_refusal(error, url):
                 raise ReadError(f"{url}: access is refused ({cause}). {remedy}") from None
             if since is None or progress() - reached > (now - since) * _LEAST_BYTES_PER_SECOND:
-                reached, since, delay = progress(), now, FIRST_WAIT
-            if (left := since + options.retry_seconds - now) <= max(0, asked):
-                limit = f"retry_seconds={options.retry_seconds:g} ({cause})"
-                problem = f"the server asks to wait {asked:.0f} s, past" if left > 0 else "reading still fails after"
-                raise ReadError(f"{url}: {problem} {limit}. Check the storage, or raise that option.") from None
-            (log.warning if max(delay, asked) > 1 else log.info)("Trying %s again (%s)", url, cause)
+                reached, since, delay, granted = progress(), now, FIRST_WAIT, 0.0
+            if (left := since + granted + options.retry_seconds - now) <= 0:
+                problem = f"reading still fails after retry_seconds={options.retry_seconds:g} ({cause})"
+                raise ReadError(f"{url}: {problem}. Check the storage, or raise that option.") from None
+            if (granted := granted + asked) > max(_MOST_ASKED_SECONDS, options.retry_seconds):
+                problem = f"the server asks to wait {granted:,.0f} s in all ({cause})"
+                raise ReadError(f"{url}: {problem}. Try later, or raise retry_seconds above that.") from None
+            when = f" in {asked:.0f} s, as the server asks" if asked else ""
+            (log.warning if max(delay, asked) > 1 else log.info)("Trying %s again%s (%s)", url, when, cause)
         pause(max(asked, min(delay, left)))
         delay = min(2 * delay, _LONGEST_WAIT)
 

@@ -86,6 +86,9 @@ class Store:
                 with suppress(OSError):  # Whoever may read files may not be allowed to list them.
                     self.listing(folder)
 
+    def expect_below(self, folder: str, only: Iterable[Entry] | None = None) -> None:
+        """Prepares for a walk through a folder, or `only` through some of its children."""
+
     def current(self, path: str) -> Entry | None:
         """Asks the storage, whatever is remembered."""
         self.fs.invalidate_cache(path)
