@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 IGNORE_INDEX = -100
+FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 Objective = Literal["causal", "masked", "encoder_decoder"]
 TensorName = Literal[
     "input_ids",
@@ -44,6 +45,8 @@ class BatchInfo:
     after: dict[str, Any] = field(default_factory=dict, repr=False)
     objective: Objective = "causal"
     """What the labels are: the next tokens, the hidden ones, or a decoder's own sequence."""
+    num_tokens: int = 0
+    """The tokens on this rank, without padding and fillers."""
 
     @property
     def origins(self) -> list[list[Origin]]:
@@ -79,12 +82,21 @@ class Batch(dict[str, Any]):
             raise ValueError("has no info: make it with Batch.of(values, info)")
         if self.info.objective != "encoder_decoder":
             self._check_alike("input_ids", "labels", "position_ids", "attention_mask")
+            self._check_offsets()
             return self
         self._check_alike("input_ids", "attention_mask")
         self._check_alike("labels", "decoder_input_ids", "decoder_attention_mask")
         if len({len(self[name]) for name in self.keys() & {"input_ids", "labels"}}) > 1:
             raise ValueError(f"labels has {len(self['labels'])} rows, but input_ids has {len(self['input_ids'])}")
         return self
+
+    def _check_offsets(self) -> None:
+        offsets, ids = self.get("cu_seq_lens_q"), self.get("input_ids")
+        if offsets is not None and ids is not None and (end := offsets.tolist()[-1]) != ids.numel():
+            raise ValueError(
+                f"cu_seq_lens_q ends at {end}, but input_ids has {ids.numel()} ids. A step that changes the batch's "
+                "shape must change the offsets too or, without flash attention, needs cu_seqlens=False"
+            )
 
     def _check_alike(self, first: str, *others: str) -> None:
         if (ids := self.get(first)) is None:

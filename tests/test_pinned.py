@@ -10,6 +10,7 @@ from itertools import chain, islice, repeat
 import pytest
 from every_graph import RECIPES
 from helpers import ROOT, plain
+from released.runs import as_released
 
 from tokenloom.graphs.recipe import loader_of
 from tokenloom.graphs.registry import GRAPHS
@@ -25,7 +26,8 @@ def hashes(loader, steps):
     """Of the next batches' values, on through epochs' ends."""
     with loader:
         batches = islice(chain.from_iterable(repeat(loader)), steps)
-        return [sha256(json.dumps(plain(dict(batch)), sort_keys=True).encode()).hexdigest()[:16] for batch in batches]
+        values = [plain(as_released(batch, loader.options)) for batch in batches]
+    return [sha256(json.dumps(one, sort_keys=True).encode()).hexdigest()[:16] for one in values]
 
 
 def test_every_graph_is_pinned():

@@ -16,8 +16,10 @@ from transformers import AttentionInterface
 
 from tokenloom import graphs
 from tokenloom.graphs.trainers import optimizer_steps
+from tokenloom.schemas import OptionError
 
 ROWS, ACCUMULATE = 8, 2
+SLICEABLE = {"shift_labels": True, "cu_seqlens": False}
 COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 
 
@@ -80,11 +82,11 @@ def gradients():
     found["tensor parallel"] = step(sharded(model, mesh["dp"]), make(batch_size=2, mesh=mesh["dp"]))
 
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
-    forward, sliceable = partial(on_a_part_of_each_row, mesh["cp"]), partial(make, batch_size=2, shift_labels=True)
+    forward, sliceable = partial(on_a_part_of_each_row, mesh["cp"]), partial(make, batch_size=2, **SLICEABLE)
     found["context parallel"] = step(sharded(tiny(), world), sliceable(mesh=mesh["dp"]), forward)
     by_hand = partial(sliceable, rank=dist.get_rank() // 2, world_size=2)
     found["without a mesh"] = step(sharded(tiny(), world), by_hand(), forward, context_parallel=2)
-    with pytest.warns(UserWarning, match="pass context_parallel=2"):
+    with pytest.raises(OptionError, match="pass context_parallel=2"):
         next(optimizer_steps(by_hand()))
     if gloo_sums_for_a_mean():
         return {name: gradient / (2 if name == "tensor parallel" else 4) for name, gradient in found.items()}

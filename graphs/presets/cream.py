@@ -14,7 +14,7 @@ _SHARED = {
     "padding_side": "left",
     "with_records": True,
 }
-_NOT_TENSOR_INPUTS = ("records", "consistency", "loss_mask", "num_items_in_batch")
+_NOT_TENSOR_INPUTS = ("records", "consistency", "loss_mask", "position_ids", "num_items_in_batch")
 
 
 def _as_cream(batch: Batch) -> Batch:

@@ -50,7 +50,7 @@ class PaddedChatOptions(ChatOptions):
     ignore_index: Annotated[int, FREE] = IGNORE_INDEX
     """The label of padding and of tokens without loss."""
     padding_side: Annotated[Literal["right", "left"], FREE] = "right"
-    """Where the padding goes."""
+    """Where the padding goes. On the left it brings `position_ids`, which skip it."""
     pad_to_multiple_of: Annotated[PositiveInt | None, FREE] = None
     """Round the batch's width up to a multiple of this."""
     with_records: Annotated[bool, FREE] = False

@@ -14,8 +14,8 @@ class PackedBatchOptions(Options):
 
     isolate: bool = True
     """Positions restart at each document, which keeps documents apart in most models: try `loader.check`."""
-    cu_seqlens: Annotated[bool, FREE] = False
-    """Add flash attention's keys."""
+    cu_seqlens: Annotated[bool | None, FREE] = None
+    """Add flash attention's keys. By default they come with `isolate`, in rounded sizes. True gives exact ones."""
     seq_idx: Annotated[bool, FREE] = False
     """Add each token's document number, by which some models' convolutions keep documents apart."""
     shift_labels: Annotated[bool, FREE] = False

@@ -8,6 +8,7 @@ from itertools import chain, islice, repeat
 import torch
 from helpers import tokenizer
 
+FLASH_KEYS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 GLOBAL_BATCH = 48
 SAVED_ON, RESUMED_ON, STEPS_AFTER = 4, 2, 2
 """World sizes, and how many batches of each rank are compared after a resume."""
@@ -18,11 +19,18 @@ def batches_of(loader, steps):
     return islice(chain.from_iterable(repeat(loader)), steps)
 
 
+def as_released(batch, options):
+    """Without the keys that batches have gained since, which other tests pin."""
+    gained = set() if getattr(options, "cu_seqlens", None) else {*FLASH_KEYS}
+    gained |= {"position_ids"} if getattr(options, "padding_side", None) == "left" else set()
+    return {name: value for name, value in batch.items() if name not in gained}
+
+
 def digest_of(loader, steps):
     digest = sha256()
     with loader:
         for batch in batches_of(loader, steps):
-            for name, value in sorted(batch.items()):
+            for name, value in sorted(as_released(batch, loader.options).items()):
                 is_tensor = isinstance(value, torch.Tensor)
                 digest.update(repr((name, (str(value.dtype), tuple(value.shape)) if is_tensor else value)).encode())
                 digest.update(value.numpy().tobytes() if is_tensor else b"")

@@ -91,7 +91,8 @@ class Collate(Map[Step, Batch]):
             arrays["num_items_in_batch"] = 1
         places = [row.origins for row in rows]
         about = item.number, item.epoch, targets, filler, item.global_rows, ids, self.metrics(item)
-        info = BatchInfo(*about, places, item.after, self.objective)
+        tokens = sum([row.tokens for row in rows if not row.filler])
+        info = BatchInfo(*about, places, item.after, self.objective, tokens)
         tensors = {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
         return Batch.of(tensors, info)
 

@@ -10,16 +10,19 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
+from tokenloom.schemas.batch import FLASH_KEYS
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row, Step
-from tokenloom.schemas.options.pretrain import PackedBatchOptions
+
+_OFFSETS_AT_ONCE = 16
 
 
 class LabelPacked(Collate):
     """Padding is one more piece, without loss.
 
     With `isolate`, positions restart at each piece and its first token is no target. Most models then attend within
-    pieces only if there is no attention_mask and `use_cache` is False, so the batch is made that way.
+    pieces only if there is no attention_mask and `use_cache` is False, so the batch is made that way. Flash attention
+    also needs the pieces' offsets.
     """
 
     reads = frozenset({"input_ids", "loss", "pieces", "extras", "id"})
@@ -32,20 +35,16 @@ class LabelPacked(Collate):
         pad_id: int,
         *,
         isolate: bool = True,
-        cu_seqlens: bool = False,
+        cu_seqlens: bool | None = None,
         shift_labels: bool = False,
         seq_idx: bool = False,
     ) -> None:
         super().__init__(source)
         self.refuse_hidden_tokens()
         self._seq_len, self._pad_id = seq_len, pad_id
-        self.isolate, self._cu_seqlens, self._shift_labels, self._seq_idx = isolate, cu_seqlens, shift_labels, seq_idx
+        self.isolate, self._shift_labels, self._seq_idx = isolate, shift_labels, seq_idx
+        self._cu_seqlens, self._exact = isolate if cu_seqlens is None else cu_seqlens, bool(cu_seqlens)
         self._positions = np.arange(seq_len, dtype=np.int64).data
-
-    @classmethod
-    def of(cls, source: BaseNode[Step], seq_len: int, pad_id: int, options: PackedBatchOptions) -> Self:
-        flags = {name: getattr(options, name) for name in ("isolate", "cu_seqlens", "shift_labels", "seq_idx")}
-        return cls(source, seq_len, pad_id, **flags)
 
     def varied(self, seq_len: int, *, cu_seqlens: bool = False, seq_idx: bool = False) -> Self:
         """A copy for rows of another length, with further keys if asked."""
@@ -76,13 +75,20 @@ class LabelPacked(Collate):
             labels.put(edges[:-1], ignore)
             batch["use_cache"] = False
         if self._cu_seqlens:
-            batch |= {f"cu_seq_lens_{side}": np.array(edges, np.int32) for side in "qk"}
-            batch |= {f"max_length_{side}": max(pieces) for side in "qk"}
+            batch |= self._flash_keys(edges, max(pieces))
         if self._seq_idx:
             batch["seq_idx"] = np.repeat(np.arange(len(pieces), dtype=np.int32), pieces).reshape(ids.shape)
         if self._shift_labels:
             batch["shift_labels"] = np.concatenate([labels[:, 1:], np.full((len(rows), 1), ignore)], axis=1)
         return batch
+
+    def _flash_keys(self, edges: list[int], longest: int) -> dict[str, Any]:
+        if not self._exact:
+            # torch.compile makes a new graph for each size, and the kernels pass over an empty piece.
+            edges = edges + edges[-1:] * (-len(edges) % _OFFSETS_AT_ONCE)
+            longest = min(self._seq_len, 1 << (longest - 1).bit_length())
+        offsets = np.array(edges, np.int32)
+        return dict(zip(FLASH_KEYS, (offsets, offsets.copy(), longest, longest), strict=True))
 
     def targets_in(self, row: Row) -> int:
         fields = row.fields

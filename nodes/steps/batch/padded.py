@@ -15,7 +15,7 @@ from tokenloom.schemas.items import Row, Step
 
 
 class LabelPadded(Collate):
-    """Gives `input_ids`, `attention_mask` and `labels`, padded to the longest row.
+    """Gives `input_ids`, `attention_mask` and `labels`, padded to the longest row, and `position_ids` if on the left.
 
     It takes "input_ids", all of which are targets unless "loss" flags some.
     Rows that have a "record" give the list `records` too.
@@ -53,11 +53,12 @@ class LabelPadded(Collate):
         ids = padded(all_ids, self._pad_id, width, left=self._left)
         loss = padded(list(map(loss_flags, all_ids, losses)), False, width, left=self._left, dtype=np.bool_)
         columns = np.arange(width)
-        if self._left:
-            # Otherwise padding would be made to predict a row's first token.
-            loss[np.arange(len(lengths)), width - lengths] = False
         mask = (columns[::-1] if self._left else columns) < lengths[:, None]
         batch = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "labels": np.where(loss, ids, IGNORE_INDEX)}
+        if self._left:
+            # Otherwise padding would be made to predict a row's first token.
+            batch["labels"][np.arange(len(lengths)), width - lengths] = IGNORE_INDEX
+            batch["position_ids"] = np.maximum(0, columns - (width - lengths)[:, None])
         return batch | ({"records": [row.fields["record"] for row in rows]} if "record" in rows[0].fields else {})
 
 
