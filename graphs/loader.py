@@ -4,10 +4,13 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Generic, NoReturn, Self
 
 import torch
+from torch.utils.data import get_worker_info
 from torchdata.nodes import BaseNode
 from typing_extensions import TypeVar
 
@@ -33,6 +36,8 @@ from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.checks import check_item
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.items import Step
+from tokenloom.schemas.options.chat import SftOptions
+from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
 BatchT = TypeVar("BatchT", default=Batch, covariant=True)
@@ -50,7 +55,6 @@ class Loader(Generic[BatchT]):
         self.convert: Callable[[Batch], Any] | None = None
         """Applied to each batch on its way out, as a preset does to give a paper's structure."""
         self._retired: dict[str, Any] = {}
-        self._skipped_steps = frozenset(blueprint.options.skip_steps)
         self._waits = self._waited = self._longest_wait = 0.0
         self._progress: Progress
         self._pass_is_empty: bool
@@ -87,6 +91,41 @@ class Loader(Generic[BatchT]):
             self._move_to(start_of_epoch(self._progress, int(epoch), self._chains.epochs.rewind), loaded=False)
         self._pass_is_empty = self.finite and epoch < self._progress["epoch"]
 
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    def start_of_pass(self) -> Progress:
+        """Move to where a new `iter()` begins, which after a `break` is a finite loader's next epoch."""
+        if self.finite and self._left_midway:
+            self.set_epoch(self._progress["epoch"] + 1)
+        return self._progress
+
+    @contextmanager
+    def ending_at(self, tokens: int) -> Iterator[None]:
+        """Lower `max_tokens` for a while, as for a run's short last step."""
+        budget = self._batcher.budget
+        self.close()
+        self._batcher.budget = replace(budget, max_tokens=min(tokens, budget.max_tokens or tokens))
+        try:
+            yield
+        finally:
+            self.close()
+            self._batcher.budget = budget
+
+    def twin(self, **changes: Any) -> "Loader[BatchT]":
+        """Another loader of this graph, at its first batch, with which to look at the data without moving on."""
+        blueprint = self.blueprint
+        twin = Loader[BatchT](replace(blueprint, options=replace(self.options, **changes), kept=dict(blueprint.kept)))
+        twin.convert = self.convert
+        return twin
+
+    def first_batches(self) -> Iterator[BatchT]:
+        """For a trial, so the user's function hears of a bad record only when the run comes to it."""
+        on_error = (lambda error: None) if callable(self.options.on_error) else self.options.on_error
+        with self.twin(prefetch=0, workers=0, device=None, skip_steps=(), on_error=on_error) as twin:
+            yield from twin
+
     def rewind(self) -> None:
         """Go back to the first batch of the first epoch."""
         self._restart(self.assembly, no_progress(self.layout.own_lanes), {}, {}, loaded=False)
@@ -117,10 +156,10 @@ class Loader(Generic[BatchT]):
     def check(self, model: torch.nn.Module, *, loss: bool = True) -> list[str]:
         """Try the model on a few short rows in this layout, and raise an OptionError if it would train wrongly.
 
-        It gives the names of the checks that applied, of "ids", "positions", "isolation" and "loss". With a loss of
-        your own, pass `loss=False`. All ranks of a sharded model must call it.
+        It gives the names of the checks that applied, of "ids", "positions", "isolation", "loss" and "side inputs".
+        With a loss of your own, pass `loss=False`. All ranks of a sharded model must call it.
         """
-        return check_model(self.assembly, model, loss)
+        return check_model(self.assembly, model, self.first_batches, loss=loss)
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without making their batches. All ranks must skip the same number."""
@@ -128,7 +167,7 @@ class Loader(Generic[BatchT]):
         self._move_to(self._progress, loaded=True)
         try:
             for _ in range(steps):
-                if self._is_spent():
+                if self.is_spent():
                     raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
                 step: Step = self._next_from(self._batcher)
                 self._progress = as_progress(step.after)
@@ -232,10 +271,10 @@ class Loader(Generic[BatchT]):
         self._progress, self._loaded = as_progress(after), False
         self._ending_epoch = self._progress["epoch_row"] == 0
         self._left_midway = not self._ending_epoch
-        if self._ending_epoch or self._is_spent():
+        if self._ending_epoch or self.is_spent():
             self.close()
 
-    def _is_spent(self) -> bool:
+    def is_spent(self) -> bool:
         return self._batcher.is_spent(self._progress)
 
     def _next_batch(self, reader: object, first_of_pass: bool) -> Any:
@@ -243,13 +282,13 @@ class Loader(Generic[BatchT]):
             raise self._error
         if self.finite and not first_of_pass and self._reader not in (None, reader):
             raise OptionError("A newer iter() of this loader has left this one's epoch. Look with a second loader.")
-        if self.finite and first_of_pass and self._left_midway:
-            self.set_epoch(self._progress["epoch"] + 1)
+        if first_of_pass:
+            self.start_of_pass()
         self._reader = reader
         started, before = time.perf_counter(), (self._progress, self._loaded, self._ending_epoch, self._left_midway)
         try:
             self._leave_out_steps()
-            if self._is_spent():
+            if self.is_spent():
                 return _NO_BATCH
             batch: Batch = self._next_from(self.assembly.root)
             if not isinstance(batch, Batch):
@@ -272,7 +311,7 @@ class Loader(Generic[BatchT]):
     def _leave_out_steps(self) -> None:
         """Those of `skip_steps` that come next. If they pass an epoch's end, it counts as reached."""
         ended, first = self._ending_epoch, self._progress["step"]
-        while self._progress["step"] in self._skipped_steps and not self._is_spent():
+        while self.options.skipped(step := self._progress["step"], step + 1) and not self.is_spent():
             self._advance(self._next_from(self.assembly.root).info.after)
             ended |= self._ending_epoch
         if self._progress["step"] > first:
@@ -294,6 +333,11 @@ class Loader(Generic[BatchT]):
                 self._progress = after
 
     def _start(self, node: BaseNode[Any]) -> None:
+        if get_worker_info():
+            raise OptionError(
+                "This loader runs in a DataLoader's worker. Each worker would give the same batches in every epoch, "
+                "and no state would know of them. Iterate the loader itself: it has workers and prefetch of its own."
+            )
         if self._running_in is not None:
             raise OptionError(
                 "This process was forked while the loader was running, and has neither its threads nor files of its "
@@ -312,6 +356,22 @@ class Loader(Generic[BatchT]):
         node.reset()
 
 
+def _fixed(name: str) -> property:
+    """Without it, Python would take `loader.batch_size = 4` for a new attribute."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise AttributeError(
+            f"{name} is fixed when a loader is made. Read it as loader.options.{name}. To change it, make another "
+            "loader, and load this one's state_dict()."
+        )
+
+    return property(refuse, refuse)
+
+
+for _option in {one.name for graph in (PretrainOptions, SftOptions) for one in fields(graph)}:
+    setattr(Loader, _option, _fixed(_option))
+
+
 class _Pass(Iterator[Any]):
     """One `iter()`. Making it changes nothing, so a trainer may make one and drop it."""
 
@@ -323,7 +383,7 @@ class _Pass(Iterator[Any]):
         loader._refuse_if_half_loaded()
         if self._first and not self._done:
             self._done, loader._pass_is_empty = loader._pass_is_empty, False
-        if self._done or loader._is_spent():
+        if self._done or loader.is_spent():
             loader._ending_epoch = False
             raise StopIteration
         batch = loader._next_batch(self._token, self._first)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import VECTORS, take, tokenizer, write_jsonl
-from tiny_models import tiny
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from tiny_models import SIZES, tiny
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForMaskedLM, AutoTokenizer, LlamaForCausalLM
 
 from tokenloom import graphs, nodes
 from tokenloom.schemas import Batch, OptionError
@@ -33,7 +33,9 @@ def make(graph="pretrain", data=DATA / "documents.jsonl", **options):
 @pytest.mark.parametrize("family", LEAKING)
 def test_a_model_that_mixes_documents_is_found(family, dtype):
     model = tiny(family, dtype, initializer_range=0.1, **LEAKING[family])
-    with pytest.raises(OptionError, match=r"^Packed documents see each other.*unpacked rows.*isolate=False"):
+    with pytest.raises(
+        OptionError, match=r"(see each other|keep packed sequences apart).*unpacked rows.*isolate=False"
+    ):
         make().check(model)
     assert make(isolate=False).check(model) == make("sft", DATA / "chats.json").check(model)
 
@@ -142,3 +144,79 @@ def test_nothing_is_disturbed():
     assert [module.training for module in model.modules()] == modes
     assert all(parameter.grad is None for parameter in model.parameters())
     assert first + take(loader, 2) == take(make(), 3)
+
+
+def test_a_strict_forward_gets_a_remedy_and_then_passes():
+    class Strict(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny()
+
+        def forward(self, input_ids, position_ids, labels=None, use_cache=None, num_items_in_batch=None):
+            count = {"num_items_in_batch": num_items_in_batch}
+            return self.inner(input_ids, None, position_ids, labels=labels, use_cache=use_cache, **count).to_tuple()
+
+    for model in (Strict(), torch.compile(Strict(), backend="eager")):
+        with pytest.raises(OptionError, match=r"^The model's forward does not take cu_seq_lens_k.*cu_seqlens=False"):
+            make().check(model)
+        assert make(cu_seqlens=False).check(model) == ["ids", "positions", "isolation", "loss"]
+
+
+def vision_model(family):
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = dict(SIZES)
+    if family == "qwen2_vl":
+        eyes = {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32}
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=eyes, image_token_id=380)
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def with_images(preprocess=lambda item: torch.ones(3, 4), **modality):
+    chats = [{"prompt": f"{'<image>' * n} What?", "completion": "Stone", "images": ["a"] * n} for n in (0, 0, 0, 1)]
+    vision = {"name": "vision", "token": "<image>", "data_key": "images", "token_width": 3, "preprocess": preprocess}
+    return make("multimodal", chats, modalities=[vision | modality], shuffle=False)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+def test_a_stock_vision_model_would_train_without_the_images(family):
+    model = vision_model(family)
+    for loader in (with_images(token_id=380), with_images(None, token_id=380)):
+        with pytest.raises(OptionError, match="does not depend on 'vision'"):
+            loader.check(model)
+    for token_id in (None, 384):
+        with pytest.raises(OptionError, match=f"the id {token_id or -1626} in an embedding of 384 rows.*token_id"):
+            with_images(token_id=token_id).check(model)
+
+
+class Filling(torch.nn.Module):
+    """As a paper's own model, it takes the placeholders out itself. Its gate is shut at first."""
+
+    def __init__(self, looks=True):
+        super().__init__()
+        self.inner, self.gate, self.looks = tiny(), torch.nn.Parameter(torch.zeros(())), looks
+
+    def forward(self, input_ids, vision, **others):
+        embedded = self.inner.get_input_embeddings()(input_ids.clamp(min=0))
+        seen = sum(item.sum() for row in vision for item in row if self.looks)
+        return self.inner(inputs_embeds=embedded + self.gate * seen * (input_ids < 0)[..., None], **others)
+
+
+def test_a_model_that_reads_the_items_passes():
+    loader = with_images()
+    assert loader.check(Filling()) == ["ids", "side inputs"]
+    assert loader.stats()["step"] == 0
+    with pytest.raises(OptionError, match="does not depend on 'vision'"):
+        loader.check(Filling(looks=False))
+
+
+def test_a_stock_model_would_train_without_the_contexts():
+    class Encoding(LlamaForCausalLM):
+        def forward(self, encoder_input_ids=None, **others):
+            return super().forward(**others)
+
+    windows = partial(make, "context", seq_len=16, num_context=2, context_size=4)
+    with pytest.raises(OptionError, match="does not depend on 'encoder_input_ids'"):
+        windows().check(tiny())
+    assert windows().check(Encoding(tiny().config)) == ["ids", "side inputs"]
+    assert windows(placement="decoder").check(tiny()) == ["ids"]

@@ -1,7 +1,6 @@
 """Ways in which a right batch once trained the wrong thing, without a word."""
 
 import random
-import warnings
 import zlib
 from functools import partial
 from itertools import islice
@@ -115,8 +114,7 @@ def max_tokens_sets_the_steps(make, folder):
     trainer = trainer_of(budget(), folder, gradient_accumulation_steps=2, save_strategy="no")
     assert trainer.train().global_step == trainer.args.max_steps == 3
     assert trainer.seen == [[0, 1], [2, 3], [4]]
-    with pytest.warns(UserWarning, match="over the 18 steps of num_train_epochs=3.*max_tokens may end the run sooner"):
-        trainer_of(budget(repeat=False), folder)
+    assert trainer_of(budget(repeat=False, max_tokens=8 * 16), folder).args.max_steps == 8
     module = fit(budget, max_epochs=-1)
     assert [step for _, step in module.seen] == [0, 1, 2, 3, 4]
     accelerator, stepped = Accelerator(cpu=True, gradient_accumulation_steps=2), []
@@ -192,22 +190,22 @@ def skipped_steps_stay_skipped_and_checkpoints_can_be_read(make, folder):
 
 
 def the_adapters_try_the_model(make, folder):
+    (prepared := Accelerator(cpu=True)).prepare(tiny("bloom"))
     for start in [
         lambda: trainer_of(make(), folder, tiny("bloom"), max_steps=1, save_strategy="no").train(),
         lambda: fit(make, module=Module(tiny("bloom")), max_steps=1),
         lambda: AcceleratedLoader(make(), Accelerator(cpu=True), model=tiny("bloom")),
+        lambda: next(iter(AcceleratedLoader(make(), prepared))),
     ]:
-        with pytest.warns(UserWarning, match=r"(?s)see each other.*check=False"):
+        with pytest.raises(OptionError, match=r"(?s)see each other.*check=False"):
             start()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?s).*check=False")
-        trainer_of(make(), folder, max_steps=1, save_strategy="no").train()
-        trainer_of(make(), folder, tiny("bloom"), others={"check": False}, max_steps=1, save_strategy="no").train()
+    unchecked = trainer_of(make(), folder, tiny("bloom"), others={"check": False}, max_steps=1, save_strategy="no")
+    assert unchecked.train().global_step == 1
 
 
 def a_masked_filler_gives_the_trainer_no_nan(make, folder):
     masked = partial(graphs.mlm, *make.args, tokenizer=tokenizer(), seq_len=8, batch_size=2, repeat=False, mask_prob=0)
-    others, model = {"check": False, "eval_dataset": masked()}, tiny("bert", kind=AutoModelForMaskedLM)
+    others, model = {"eval_dataset": masked()}, tiny("bert", kind=AutoModelForMaskedLM)
     trainer = trainer_of(masked(), folder, model, others=others, max_steps=1, logging_nan_inf_filter=False)
     assert trainer.train().training_loss == trainer.evaluate()["eval_loss"] == 0
 
@@ -287,3 +285,29 @@ def test_every_masked_row_has_a_target(make, caplog):
     assert "NaN" not in caplog.text
     assert not any(batch.info.num_targets for batch in masked(mask_prob=0))
     assert "reports NaN" in caplog.text
+
+
+def test_a_range_of_skipped_steps_stays_a_range(make):
+    for skipped in (range(2, 10**30, 2), range(10**9, 1, -2)):
+        loader = make(skip_steps=skipped)
+        assert isinstance(loader.options.skip_steps, range)
+        assert steps_in(loader) == [0, 1, 3, 5]
+    with pytest.raises(OptionError, match="skip_steps"):
+        make(skip_steps=range(-1, 10**9))
+
+
+def test_an_option_cannot_be_set_on_a_loader(make):
+    for name in ("batch_size", "seq_len", "max_tokens", "shuffle"):
+        with pytest.raises(AttributeError, match=f"{name} is fixed when a loader is made"):
+            setattr(make(), name, 4)
+
+
+def test_a_loader_in_the_worker_of_a_dataloader_is_refused(make):
+    class Wrapped(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(loader)
+
+    loader, wrap = make(), partial(torch.utils.data.DataLoader, Wrapped(), batch_size=None)
+    with pytest.raises(OptionError, match="runs in a DataLoader's worker"):
+        list(wrap(num_workers=1, multiprocessing_context="fork"))
+    assert len(list(wrap())) == 6

@@ -3,7 +3,6 @@
 import importlib
 import json
 import sys
-import warnings
 from functools import partial
 from itertools import islice
 
@@ -75,11 +74,8 @@ def trainer_epochs(make, folder):
         expected = steps_of(make(**options), 2)
         settings = {"num_train_epochs": 2, "save_strategy": "epoch", "eval_strategy": "epoch"}
         trainer = trainer_of(make(**options), folder / name, make(), **settings)
-        with pytest.warns(UserWarning, match="second loader"):
-            assert not list(trainer.get_train_dataloader())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*second loader")
-            assert trainer.train() == expected
+        assert rows_in(next(iter(trainer.get_train_dataloader()))) == expected[0][0]
+        assert trainer.train() == expected, "a look at the batches costs the run none"
         assert [entry["epoch"] for entry in trainer.state.log_history if "eval_loss" in entry] == [1, 2]
         trainer.accelerator.wait_for_everyone()
         again = trainer_of(make(**options), folder / "again", make(), **settings)

@@ -59,7 +59,12 @@ def assert_alike(ours, theirs):
     for mine, other in zip(trained(ours), trained(theirs), strict=True):
         assert (error := (mine - other).norm() / other.norm()) < 1e-4, error
     assert ours.state.log_history[-1]["train_loss"] == pytest.approx(theirs.state.log_history[-1]["train_loss"], 1e-5)
-    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], 1e-5)
+    scores, true = ours.evaluate(), theirs.evaluate()
+    assert scores["eval_loss"] == pytest.approx(true["eval_loss"], 1e-5)
+    if ours.loader is not None:
+        real = sum(batch.info.num_tokens for batch in ours.loader.twin())
+        assert scores["eval_num_tokens"] == 2 * real
+        assert 2 * real == true["eval_num_tokens"] or getattr(theirs.args, "packing", False), "TRL counts that padding"
 
 
 def settings(folder, **others):
@@ -92,12 +97,14 @@ def dpo_equals_trl(folder):
     graphs.reference_logps(reference(), make(), folder / "logps.npz")
     for stored, lora in [(None, None), (folder / "logps.npz", None), (None, LORA)]:
         args = DPOConfig(**settings(folder, gradient_accumulation_steps=3, save_strategy="no"))
-        loaders = make(reference_logps=stored), make(reference_logps=stored)
+        loaders = make(reference_logps=stored, padding_side="left"), make(reference_logps=stored)
         given = None if stored or lora else reference()
         ours = LoaderDPOTrainer(tiny(), given, args, None, *loaders, peft_config=lora and lora())
         assert ours.ref_model is given
         args, given = DPOConfig(**as_one_batch(folder)), None if lora else reference()
         assert_alike(ours, DPOTrainer(tiny(), given, args, None, data, data, tokenizer(), peft_config=lora and lora()))
+        scores = ours.evaluate({"held": loaders[1]}) | ours.evaluate(loaders[1])
+        assert scores["eval_held_loss"] == scores["eval_loss"] == ours.evaluate()["eval_loss"]
 
 
 def refusals(folder):
@@ -116,6 +123,8 @@ def refusals(folder):
         (lambda: dpo(pairs, precompute_ref_log_probs=True), r"graphs\.reference_logps"),
         (lambda: dpo(graphs.preset("cream_dpo", PAIRS, **options)), "own structure"),
         (lambda: sft(graphs.sft(CHATS, ignore_index=3, **options)), "ignore_index=3"),
+        (lambda: sft(graphs.sft(CHATS, train_on="all", **options), completion_only_loss=True), "would not reach"),
+        (lambda: dpo(graphs.dpo(PAIRS, consistency="mean", **options)), "does not use consistency"),
         (lambda: sft(chats, chat_template_path="other.jinja"), "Give the loader chat_template"),
     ]:
         with pytest.raises(OptionError, match=message):
@@ -145,7 +154,7 @@ def refusals(folder):
         LoaderSFTTrainer(tiny(), args, None, chats, held, formatting_func=lambda record: record["text"])
     with pytest.warns(UserWarning, match="max_length has no effect on a loader, which has seq_len"):
         LoaderSFTTrainer(tiny(), args, None, chats, held)
-    with pytest.warns(UserWarning, match="see each other"):
+    with pytest.raises(OptionError, match="see each other"):
         sft(graphs.sft(CHATS, packing="best_fit", **options), tiny("bloom"), max_steps=1).train()
 
 

@@ -1,8 +1,12 @@
 """Whether packed documents see each other."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 
 from tokenloom.graphs.model_check.trial import Ids, Trial
+from tokenloom.schemas.errors import OptionError
 
 _TRIES, _LENGTH = 6, 5
 _MARGIN = 3
@@ -10,27 +14,29 @@ _LEAST_CHANGE = 1e-5
 """As a share of the logits' size. Less is the rounding of float32."""
 _MOST_ROUNDING = 0.1
 """More is no rounding in any precision: the model sees what follows, too."""
-_FURTHER_KEYS = ({"cu_seqlens": True}, {"cu_seqlens": True, "seq_idx": True})
+_REMEDIES: list[dict[str, Any]] = [
+    {"cu_seqlens": True},
+    {"cu_seqlens": True, "seq_idx": True},
+    {"cu_seqlens": True, "seq_idx": True, "batch_size": 1},
+]
 
 
 def isolation_fault(trial: Trial) -> str | None:
-    if not _leaks(trial):
-        return None
-    found = "Packed documents see each other in this model: changing one changed the next one's logits."
-    for keys in _FURTHER_KEYS:
-        if _isolated_by(trial, keys):
-            return f"{found} Pass {' and '.join(f'{name}=True' for name in keys)}, which kept them apart in this trial."
+    try:
+        if not _leaks(trial):
+            return None
+        found = "Packed documents see each other in this model: changing one changed the next one's logits."
+    except OptionError as error:  # The kernels of linear attention take offsets in one row only.
+        found = str(error)
+    for options in _REMEDIES:
+        with suppress(OptionError):
+            if not _leaks(trial, **options):
+                given = " and ".join(f"{name}={value}" for name, value in options.items())
+                return f"{found} Pass {given}, which kept the documents apart in this trial."
     return f"{found} Use unpacked rows (sft without packing), or pass isolate=False to train on whole rows."
 
 
-def _isolated_by(trial: Trial, keys: dict[str, bool]) -> bool:
-    try:
-        return not _leaks(trial, **keys)
-    except (TypeError, ValueError):  # The model does not take them.
-        return False
-
-
-def _leaks(trial: Trial, **keys: bool) -> bool:
+def _leaks(trial: Trial, **options: Any) -> bool:
     """Compares changes before a document with changes after it, which a causal model cannot see.
 
     Those show what rounding alone does: in a mixture of experts, any other token changes the shapes of the products.
@@ -39,11 +45,11 @@ def _leaks(trial: Trial, **keys: bool) -> bool:
     before, middle, after = (trial.ids(_LENGTH) for _ in range(3))
 
     def logits(first: Ids, last: Ids) -> torch.Tensor:
-        return trial.run(trial.batch([first, middle, last], **keys))[0, -2 * _LENGTH : -_LENGTH].float()
+        return trial.seen_at(trial.batch([first, middle, last], **options), slice(-2 * _LENGTH, -_LENGTH))
 
     usual = logits(before, after)
-    changes = [float((logits(trial.ids(_LENGTH), after) - usual).norm()) for _ in range(_TRIES)]
-    rounding = [float((logits(before, trial.ids(_LENGTH)) - usual).norm()) for _ in range(_TRIES)]
+    changes = [float((logits(trial.other_than(before), after) - usual).norm()) for _ in range(_TRIES)]
+    rounding = [float((logits(before, trial.other_than(after)) - usual).norm()) for _ in range(_TRIES)]
     size = float(usual.norm())
     if min(changes + rounding) > _MOST_ROUNDING * size:
         return True

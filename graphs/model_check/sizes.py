@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenloom.graphs.model_check.trial import Trial
 from tokenloom.nodes.steps.tokens.encoder import Encoder
+from tokenloom.schemas.errors import OptionError
 
 _ROWS_OF_READY_IDS = 64
 _SHORT, _LONGER = 4, 6
@@ -61,13 +62,13 @@ def positions_fault(trial: Trial) -> str | None:
 
 
 def _lookups(trial: Trial, ids: Any) -> list[tuple[int, int]]:
-    lookups = _Lookups()
+    lookups = Lookups()
     with lookups:
-        trial.run(trial.batch([ids]))
+        trial.seen_at(trial.one_document(ids))
     return lookups.seen
 
 
-class _Lookups(TorchFunctionMode):
+class Lookups(TorchFunctionMode):
     """Notes the size of each table that is read, and the last row taken. A module's hook would miss its offset."""
 
     def __init__(self) -> None:
@@ -77,7 +78,14 @@ class _Lookups(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # Relative positions have an index for each pair of tokens, and no limit.
-        if func is torch.nn.functional.embedding and args[0].numel() == max(args[0].shape, default=0):
-            self.seen.append((len(args[1]), int(args[0].max())))
+        if func is torch.nn.functional.embedding and args[0].numel():
+            rows, first, last = len(args[1]), int(args[0].min()), int(args[0].max())
+            if first < 0 or last >= rows:
+                raise OptionError(
+                    f"The model looks up the id {first if first < 0 else last} in an embedding of {rows:,} rows. If "
+                    "that is a placeholder, give its modality the model's own as token_id."
+                )
+            # Relative positions have an index for each pair of tokens, and no limit.
+            if args[0].numel() == max(args[0].shape, default=0):
+                self.seen.append((rows, last))
         return func(*args, **(kwargs or {}))

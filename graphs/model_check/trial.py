@@ -1,13 +1,14 @@
 """Short made-up rows in a loader's layout, and the model to run them through."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tokenloom.graphs.assembly import Assembly
+from tokenloom.graphs.model_check.signature import is_stock, parameters_of, untaken
 from tokenloom.nodes.core.node import Map, upstream
 from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.packed import LabelPacked
@@ -15,7 +16,7 @@ from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.nodes.steps.batch.to_device import map_tensors
 from tokenloom.nodes.tasks.mlm.collate import LabelMasked
-from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row, Step
 
@@ -31,6 +32,7 @@ class Trial:
     def __init__(self, assembly: Assembly, model: torch.nn.Module) -> None:
         self.assembly, self.model, self.encoder = assembly, model, assembly.chains.supply.encoder
         self._collate, self._embedding = collate_of(assembly), _input_embedding(model)
+        self._needs_labels = not is_stock(model) and "labels" in parameters_of(model)
         self.embedded_ids: int = self._embedding.num_embeddings
         self.knows_layout = isinstance(self._collate, LabelPacked) or type(self._collate) in _PLAIN_ROWS
         """The other graphs' batches are for a paper's own model."""
@@ -43,28 +45,63 @@ class Trial:
     def ids(self, length: int) -> Ids:
         return self._chance.integers(*self._ordinary, length)
 
-    def batch(self, documents: Sequence[Ids], **keys: bool) -> dict[str, Any]:
+    def other_than(self, ids: Ids) -> Ids:
+        """Each id differs, since a convolution reads only the nearest."""
+        low, high = self._ordinary
+        return low + (ids - low + self._chance.integers(1, max(2, high - low), len(ids))) % (high - low)
+
+    def batch(self, documents: Sequence[Ids], batch_size: int | None = None, **keys: bool) -> dict[str, Any]:
         """The documents in one row, without labels. `keys` turns on options of a packed batch."""
         ids = np.concatenate(documents)
         if not isinstance(self._collate, LabelPacked):
             return {"input_ids": torch.from_numpy(ids)[None], "attention_mask": torch.ones(1, len(ids)).long()}
-        # Flash attention keeps documents apart in one row, but not in two.
-        count = min(2, self.assembly.chains.layout.batch_size) if len(documents) > 1 else 1
+        # Some kernels keep documents apart in one row, but not in two.
+        count = min(2, batch_size or self.assembly.chains.layout.batch_size) if len(documents) > 1 else 1
         row = Row({"input_ids": ids, "pieces": list(map(len, documents))}, [])
         batch = self._collate.varied(len(ids), **keys).apply(Step([row] * count, list(range(count)), 0, 0, {}))
         for node in self._later_steps():
             batch = node.apply(batch)
         return {name: value for name, value in batch.items() if name != "labels"}
 
-    def run(self, batch: Mapping[str, Any]) -> torch.Tensor:
-        """The loss or, without labels, the logits."""
-        device = self._embedding.weight.device
-        output = self.model(**map_tensors(batch, lambda tensor: tensor.to(device)))
-        wanted = "loss" if "labels" in batch else "logits"
-        found = output.get(wanted) if isinstance(output, Mapping) else getattr(output, wanted, None)
-        if found is None:
-            raise OptionError(f"model(**batch) gave no {wanted}. Pass the model that takes the loader's batches.")
-        return cast(torch.Tensor, found)
+    def one_document(self, ids: Ids) -> dict[str, Any]:
+        """Without the offsets, whose refusal by a model is a matter of isolation."""
+        return {name: value for name, value in self.batch([ids]).items() if name not in FLASH_KEYS}
+
+    def seen_at(self, batch: Mapping[str, Any], span: slice = slice(None)) -> torch.Tensor:
+        """The logits of those columns in the first row or, from a model that gives nothing else, their loss."""
+        labels = torch.full_like(batch["input_ids"], IGNORE_INDEX)
+        labels[0, span][1:] = batch["input_ids"][0, span][1:]
+        inputs = {name: value for name, value in batch.items() if name != "shift_labels"}
+        output = self.output(inputs | {"labels": labels} if self._needs_labels else inputs)
+        return (output[0, span] if output.ndim == 3 else output).float()
+
+    def output(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """The logits, else the hidden states, else the loss."""
+        tensors = self._run(batch)
+        return next((tensor for tensor in tensors if tensor.ndim == 3), tensors[0])
+
+    def loss(self, batch: Mapping[str, Any]) -> float:
+        if (found := next((tensor for tensor in self._run(batch) if tensor.ndim == 0), None)) is None:
+            raise OptionError("model(**batch) gave no loss. With a loss of your own, check it with loss=False.")
+        return float(found)
+
+    def _run(self, batch: Mapping[str, Any]) -> list[torch.Tensor]:
+        device, left_out = self._embedding.weight.device, untaken(self.model, batch)
+        taken = {name: value for name, value in batch.items() if name not in left_out}
+        try:
+            output = self.model(**map_tensors(taken, lambda tensor: tensor.to(device)))
+        except OptionError:
+            raise
+        except Exception as error:
+            hint = " For a forward without flash attention's keys, pass cu_seqlens=False." * ("cu_seq_" in str(error))
+            raise OptionError(f"model(**batch) failed on a batch of this loader's layout: {error!r}.{hint}") from error
+        values = output.values() if isinstance(output, Mapping) else output
+        if not isinstance(values, torch.Tensor | Iterable):
+            values = getattr(output, "__dict__", {}).values()
+        tensors = [output] if torch.is_tensor(output) else list(filter(torch.is_tensor, values))
+        if not tensors:
+            raise OptionError("model(**batch) gave no logits. Pass the model that takes the loader's batches.")
+        return tensors
 
     def _later_steps(self) -> list[Map[Batch, Batch]]:
         nodes = list(upstream(self.assembly.root))

@@ -1,26 +1,39 @@
 """A loader under Accelerate."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NoReturn
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.state.saved import read_header
-from tokenloom.graphs.trainers.common import Snapshot, check_ranks, from_extra, load_checkpointed, warn_of_model
+from tokenloom.graphs.model_check.signature import unwrapped
+from tokenloom.graphs.trainers.common import (
+    Snapshot,
+    check_parallelism,
+    check_ranks,
+    fitted,
+    from_extra,
+    idle_keys,
+    load_checkpointed,
+    refuse_a_wrong_model,
+)
+from tokenloom.graphs.trainers.course import Course
 from tokenloom.graphs.trainers.precision import in_full_precision
+from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump, since_last_call
 from tokenloom.graphs.trainers.steps import optimizer_steps
 from tokenloom.nodes.steps.batch.to_device import map_tensors
 
 with from_extra("accelerate"):
     from accelerate import Accelerator
     from accelerate.data_loader import DataLoaderStateMixin
+    from accelerate.scheduler import AcceleratedScheduler
 
 
 class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """Stands in for `accelerator.prepare(loader)`, and registers itself for `save_state` and `load_state`.
 
     Batches are on the accelerator's device, and `accelerator.accumulate` steps at an epoch's end. For `normalize`, see
-    `optimizer_steps`. Given the prepared `model`, it warns of what `loader.check` finds, unless `check` is False.
+    `optimizer_steps`. With `check`, it raises what `loader.check` finds in `model`, or else in the prepared one.
     """
 
     def __init__(
@@ -33,33 +46,55 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         check: bool = True,
     ) -> None:
         config = accelerator.parallelism_config
+        self._parts = config.cp_size if config else 1
+        check_parallelism(loader, self._parts, config.sp_size if config else 1)
         check_ranks(loader, accelerator.num_processes // (config.non_data_parallel_size if config else 1))
         self.loader, self.gradient_state = loader, accelerator.gradient_state
-        self._accelerator, self._normalize = accelerator, normalize
+        self._accelerator, self._normalize, self._model, self._check = accelerator, normalize, model, check
         self._rest_of_step: deque[Any] = deque()
-        self._step_is_short = False
-        self._stepped = Snapshot(loader.state_dict())
+        self._ends_pass = False
+        self._course = self._laid_out_now()
+        """After the last batch that was read."""
+        self._stepped = Snapshot(loader.state_dict(), self._course)
         self._step_when_given = self._stepped.step
-        self._parts = config.cp_size * config.sp_size if config else 1
+        self._loaded: Course | None = None
+        self._unpace: list[Callable[[], None]] = []
         accelerator.register_for_checkpointing(self)
         if check and model is not None:
-            warn_of_model(loader, model, loss=normalize)
+            refuse_a_wrong_model(loader, model, loss=normalize, whole_batches=True)
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps so far, in the size that the run began with. A loop that ends by it ends by the data."""
+        return self._stepped.course.ticks if self._stepped.course else 0
+
+    @property
+    def dataset(self) -> NoReturn:
+        raise AttributeError(
+            "A loader has no dataset, and needs no skip_first_batches: load_state has put it in place."
+        )
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator = self._accelerator
-        if self.loader.finite:
+        accelerator, loader = self._accelerator, self.loader
+        self._find_model()
+        if self._loaded:
+            self._follow_the_loaded_course(self._loaded)
+        if loader.finite:
             self._rest_of_step.clear()
         self.begin()
         try:
             yield from self._hand_out()
-            size = accelerator.gradient_accumulation_steps
+            size, batches = (
+                accelerator.gradient_accumulation_steps,
+                fitted(self._read(), idle_keys(loader, self._model)),
+            )
             for step in optimizer_steps(
-                self.loader, size, accelerator.device, normalize=self._normalize, context_parallel=self._parts
+                batches, size, accelerator.device, normalize=self._normalize, context_parallel=self._parts
             ):
                 # A loaded count may be from the middle of a step, or from another accumulation.
                 accelerator.step = 0
                 self._rest_of_step.extend(step)
-                self._step_is_short = len(step) < size
+                self._ends_pass = len(step) < size or loader.progress["epoch_row"] == 0
                 yield from self._hand_out()
         finally:
             self.end()
@@ -71,12 +106,51 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         load_checkpointed(self.loader, state_dict, self._step_when_given)
         self._rest_of_step.clear()
-        self._stepped = Snapshot(self.loader.state_dict())
+        steps = self.loader.progress["step"] // self._accelerator.gradient_accumulation_steps
+        self._loaded = self._course = Course.saved_in(state_dict) or self._laid_out_now().but(done=Fraction(steps))
+        self._stepped = Snapshot(self.loader.state_dict(), self._course)
+
+    def _laid_out_now(self) -> Course:
+        accelerator = self._accelerator
+        return Course.start(self.loader, accelerator.gradient_accumulation_steps, accelerator.num_processes)
+
+    def _find_model(self) -> None:
+        """The loop may call it in a way of its own, so only what holds for any call is checked."""
+        prepared = self._accelerator._models
+        if self._model is None and len(prepared) == 1 and hasattr(unwrapped(prepared[0]), "get_input_embeddings"):
+            self._model = prepared[0]
+            if self._check:
+                refuse_a_wrong_model(self.loader, self._model, loss=False, whole_batches=False)
+
+    def _follow_the_loaded_course(self, saved: Course) -> None:
+        """Only once the loop starts, since a scheduler may be prepared last."""
+        accelerator, course = self._accelerator, saved.laid_out_as(self._laid_out_now())
+        while self._unpace:
+            self._unpace.pop()()
+        for prepared in accelerator._schedulers:
+            if not prepared.step_with_optimizer:
+                continue
+            if (course.pace, course.ranks) != (saved.pace, saved.ranks):
+                refuse_a_jump(prepared.scheduler, course)
+            if course.resized or course.ranks != course.first_ranks:
+                # Accelerate's own wrapper makes a step for each process.
+                each = (
+                    course.first_ranks if type(prepared) is AcceleratedScheduler and not prepared.split_batches else 1
+                )
+                self._unpace.append(pace(prepared.scheduler, since_last_call(lambda each=each: self.steps * each)))  # type: ignore[misc]
+        self._loaded, self._course = None, course
+
+    def _read(self) -> Iterator[Any]:
+        size = self._accelerator.gradient_accumulation_steps
+        self.loader.start_of_pass()
+        for batch, course in self._course.at(self.loader, size).batches(self.loader, size):
+            self._course = course
+            yield batch
 
     def _hand_out(self) -> Iterator[Any]:
         while self._rest_of_step:
             batch = self._rest_of_step.popleft()
             if not self._rest_of_step:
-                self._stepped = Snapshot(self.loader.state_dict())
-                self.end_of_dataloader = self._step_is_short or read_header(self._stepped.state).epoch_row == 0
+                self._stepped = Snapshot(self.loader.state_dict(), self._course)
+                self.end_of_dataloader = self._ends_pass
             yield in_full_precision(map_tensors(batch, lambda tensor: tensor.to(self._accelerator.device)))

@@ -1,14 +1,21 @@
 """What the adapters share."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.model_check import check_model
+from tokenloom.graphs.model_check.signature import untaken
+from tokenloom.graphs.model_check.trial import collate_of
 from tokenloom.graphs.state.saved import gather_state, read_header
+from tokenloom.graphs.trainers.course import COURSE_KEY, Course
 from tokenloom.graphs.trainers.precision import in_full_precision
+from tokenloom.nodes.steps.batch.packed import LabelPacked
+from tokenloom.nodes.steps.batch.pairs import LabelPairs
+from tokenloom.schemas.batch import FLASH_KEYS, Batch
 from tokenloom.schemas.errors import OptionError, StateError
 
 
@@ -30,13 +37,46 @@ def require_methods(parent: type, *names: str) -> None:
         )
 
 
-def warn_of_model(loader: Loader[Any], model: Any, *, loss: bool) -> None:
-    """A trainer may call its model in ways that the trial does not know, so nothing here stops a run."""
+def refuse_a_wrong_model(loader: Loader[Any], model: Any, *, loss: bool, whole_batches: bool) -> None:
+    idle = idle_keys(loader, model)
     try:
-        loader.check(model, loss=loss)
-    except Exception as error:
-        found = error if isinstance(error, OptionError) else f"The model could not be tried on the batches: {error!r}."
-        warnings.warn(f"{found}\nPass check=False to turn this check off.", stacklevel=2)
+        check_model(loader.assembly, model, loader.first_batches, loss=loss, whole_batches=whole_batches, left_out=idle)
+    except OptionError as error:
+        raise OptionError(f"{error}\nTo train without this check, pass check=False.") from error.__cause__
+
+
+def idle_keys(loader: Loader[Any], model: Any) -> set[str]:
+    """Those that only help some models, and that this one's forward does not take."""
+    settings = loader.assembly.settings
+    keys = {"use_cache", "num_items_in_batch", *(() if settings.get("cu_seqlens") else FLASH_KEYS)}
+    if settings.get("padding_side") == "left":
+        keys.add("position_ids")
+    return set() if model is None else untaken(model, keys)
+
+
+def fitted(batches: Iterable[Any], idle: Collection[str]) -> Iterator[Any]:
+    for batch in batches:
+        for name in idle if isinstance(batch, Batch) else ():
+            batch.pop(name, None)
+        yield in_full_precision(batch)
+
+
+def gives_pairs(loader: Loader[Any]) -> bool:
+    return isinstance(collate_of(loader.assembly), LabelPairs)
+
+
+def check_parallelism(loader: Loader[Any], context_parallel: int, sequence_parallel: int) -> None:
+    """For the kinds that Accelerate sets up."""
+    if sequence_parallel > 1:
+        raise OptionError(
+            f"DeepSpeed's sequence parallelism wants other batches on each of its {sequence_parallel} ranks, and reads "
+            "ahead of any checkpoint. Set sp_size=1, and use context parallelism for long rows."
+        )
+    collate, is_left = collate_of(loader.assembly), loader.assembly.settings.get("padding_side") == "left"
+    if context_parallel > 1 and (is_left or (isinstance(collate, LabelPacked) and collate.isolate)):
+        fault = "rows would see their padding. Pad on the right"
+        fault = fault if is_left else "packed documents would see each other. Pass isolate=False to train on whole rows"
+        raise OptionError(f"Accelerate's context parallelism drops the attention mask, so {fault}, or set cp_size=1.")
 
 
 def load_checkpointed(loader: Loader[Any], state: Mapping[str, str], step_when_given: int) -> None:
@@ -72,6 +112,7 @@ class Snapshot:
     """A rank's state from earlier, kept because the loader has read on."""
 
     state: dict[str, str]
+    course: Course | None = None
 
     def state_dict(self) -> dict[str, str]:
         return self.state
@@ -81,7 +122,7 @@ class Snapshot:
         return read_header(self.state).step
 
     def gather(self) -> dict[str, str]:
-        return gather_state(self)
+        return gather_state(self) | ({COURSE_KEY: self.course.model_dump_json()} if self.course else {})
 
 
 @dataclass(frozen=True)
@@ -94,7 +135,7 @@ class Passes:
         return self.one_pass()
 
 
-def validation_passes(loader: Loader[Any]) -> Passes:
+def validation_passes(loader: Loader[Any], idle: Collection[str]) -> Passes:
     """The same batches each time, so that scores compare, also across a resume."""
     if not loader.finite:
         raise OptionError("A validation loader must end. Pass repeat=False, or epoch_size.")
@@ -102,7 +143,7 @@ def validation_passes(loader: Loader[Any]) -> Passes:
     def one_pass() -> Iterator[Any]:
         before = loader.state_dict()  # It may be the training loader too.
         loader.rewind()
-        yield from map(in_full_precision, loader)
+        yield from fitted(loader, idle)
         loader.load_state_dict(before)
 
     return Passes(one_pass)

@@ -1,8 +1,9 @@
 """A loader under Lightning."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
@@ -10,20 +11,24 @@ from tokenloom.graphs.trainers.common import (
     Passes,
     Snapshot,
     check_ranks,
+    fitted,
     from_extra,
+    idle_keys,
     load_checkpointed,
     no_saved_state,
+    refuse_a_wrong_model,
     require_methods,
     validation_passes,
-    warn_of_model,
 )
-from tokenloom.graphs.trainers.precision import in_full_precision
+from tokenloom.graphs.trainers.course import Asked, Course
+from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump, since_last_call
 from tokenloom.graphs.trainers.steps import context_parallel_size, optimizer_steps
 from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.errors import OptionError
 
 with from_extra("lightning"):
     from lightning.pytorch import LightningDataModule
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 _COUNTERS = ("ready", "started", "processed", "completed")
@@ -32,7 +37,7 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 class LoaderDataModule(LightningDataModule):
     """Takes functions that make the loaders, since a process knows its rank only once Lightning has started it.
 
-    For `normalize`, see `optimizer_steps`. With `check`, it warns of what `loader.check` finds in the module's
+    For `normalize`, see `optimizer_steps`. With `check`, it raises what `loader.check` finds in the module's
     transformers model.
     """
 
@@ -51,6 +56,11 @@ class LoaderDataModule(LightningDataModule):
         self._read: dict[int, tuple[Snapshot, Any]] = {}
         """The state after each recent batch, and its info, by Lightning's count of batches."""
         self._loaded, self._check, self._step_when_given = False, check, 0
+        self._course: Course | None = None
+        """After the last optimizer step, while no pass is under way."""
+        self._max_steps: int | None = None
+        """The user's, from the start of a fit to its end."""
+        self._unpace: list[Callable[[], None]] = []
 
     @cached_property
     def loader(self) -> Loader[Any]:
@@ -68,7 +78,10 @@ class LoaderDataModule(LightningDataModule):
         return Passes(self._begin_pass)
 
     def val_dataloader(self) -> Any:
-        return validation_passes(self._checked(self._make_validation())) if self._make_validation else []
+        if not self._make_validation:
+            return []
+        loader = self._checked(self._make_validation())
+        return validation_passes(loader, idle_keys(loader, self._model))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state after the last optimizer step, as a checkpoint holds no gradients. All ranks must call it."""
@@ -76,12 +89,27 @@ class LoaderDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_checkpointed(self.loader, state_dict, self._step_when_given)
-        self._read, self._loaded = {}, True
+        self._read, self._loaded, self._course = {}, True, Course.saved_in(state_dict)
 
     def teardown(self, stage: str) -> None:
         self._loaded = False
         if self._read:
             self._take_back_unused()
+        self._end_fit()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._end_fit()
+
+    def _end_fit(self) -> None:
+        while self._unpace:
+            self._unpace.pop()()
+        if self._max_steps is not None:
+            self.trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
+
+    @property
+    def _model(self) -> Any:
+        modules = self.trainer.lightning_module.modules()
+        return next((one for one in modules if hasattr(one, "get_input_embeddings")), None)
 
     @property
     def _batches(self) -> Any:
@@ -98,50 +126,123 @@ class LoaderDataModule(LightningDataModule):
                 "The data was read before the optimizers were set up, as estimated_stepping_batches does. It has no "
                 "length here: give the Trainer max_steps, and schedule by trainer.max_steps."
             )
+        if self._max_steps is None:
+            self._begin_fit()
         if self.trainer.fit_loop.is_resuming:
-            if not self._loaded:
-                raise no_saved_state("LoaderDataModule")
             self._align_counters()
+        return self._one_pass()
+
+    def _begin_fit(self) -> None:
+        trainer = self.trainer
+        if trainer.fit_loop.is_resuming and not self._loaded:
+            raise no_saved_state("LoaderDataModule")
+        ramps = [one for one in trainer.callbacks if isinstance(one, GradientAccumulationScheduler)]
+        self._follow(Course.start(self.loader, 1 if ramps else trainer.accumulate_grad_batches, trainer.world_size))
+        for ramp in ramps:  # It would act only after the first batches have been read.
+            trainer.accumulate_grad_batches = ramp.get_accumulate_grad_batches(trainer.current_epoch)
+        self._refuse_short_steps_under_deepspeed()
         if self._check:
             self._check_model()
-        return self._one_pass()
+
+    def _follow(self, fresh: Course) -> None:
+        """After a resume with steps of another size, `max_steps` and the schedules go on by the data."""
+        trainer, before = self.trainer, (self._course if self.trainer.global_step else None) or fresh
+        course = (before if before.resized else before.but(done=Fraction(trainer.global_step))).laid_out_as(fresh)
+        if trainer.max_steps > 0:
+            course = course.until_step(trainer.max_steps, trainer.global_step, before)
+        else:
+            course = course.but(asked=Asked(), length=None)
+        self._course, self._max_steps = course.at(self.loader, trainer.accumulate_grad_batches), trainer.max_steps
+        if not course.resized:
+            return
+        if course.length and not trainer.lightning_module.automatic_optimization:
+            raise OptionError(
+                "With manual optimization, max_steps cannot follow a change of the batch's size. Resume with the same "
+                "product of ranks and batch size, or end the run by the loader's max_tokens."
+            )
+        for config in (one for one in trainer.lr_scheduler_configs if one.interval == "step"):
+            if course.pace != before.pace and course.length == before.length:
+                refuse_a_jump(config.scheduler, course)
+            self._unpace.append(pace(config.scheduler, since_last_call(self._ticks), self._with_the_users_max_steps))
+        self._end_after(trainer.global_step, self._course)
+
+    def _ticks(self) -> int:
+        course = self._stepped().course
+        return course.ticks if course else 0
+
+    def _end_after(self, step: int, course: Course | None) -> None:
+        if course and course.resized and course.length:
+            self.trainer.fit_loop.epoch_loop.max_steps = step + course.steps_left
+
+    @contextmanager
+    def _with_the_users_max_steps(self) -> Iterator[None]:
+        """A schedule's function may read them anew at each step."""
+        loop = self.trainer.fit_loop.epoch_loop
+        ours, loop.max_steps = loop.max_steps, self._max_steps
+        try:
+            yield
+        finally:
+            loop.max_steps = ours
+
+    def _refuse_short_steps_under_deepspeed(self) -> None:
+        loader, size = self.loader, self.trainer.accumulate_grad_batches
+        if size == 1 or not isinstance(self.trainer.strategy, DeepSpeedStrategy):
+            return
+        is_known = loader.options.epoch_size and loader.options.repeat if loader.finite else loader.options.max_tokens
+        limit = self.trainer.limit_train_batches
+        if (len(loader) % size if is_known else loader.finite) or (isinstance(limit, int) and limit % size):
+            raise OptionError(
+                f"DeepSpeed steps only after each {size} batches, so the last of a pass would be joined to the next "
+                "one's, or lost. Set accumulate_grad_batches=1, or pass repeat=True with a max_tokens or an epoch_size "
+                "that fills whole steps."
+            )
 
     def _check_model(self) -> None:
         """Under a strategy that shards, a part of the module cannot be called alone."""
-        strategy, self._check = self.trainer.strategy, False
-        models = [one for one in self.trainer.lightning_module.modules() if hasattr(one, "get_input_embeddings")]
+        strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self._model, False
         whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
-        if models and whole:
+        if model is not None and whole:
+            # With a head, an encoder or a teacher beside it, the module calls the model in a way of its own.
+            alone = len([*module.parameters()]) == len([*model.parameters()])
+            loss = alone and self._normalize and getattr(model, "get_output_embeddings", bool)() is not None
             with strategy.precision_plugin.forward_context():
-                warn_of_model(self.loader, models[0], loss=self._normalize)
+                refuse_a_wrong_model(self.loader, model, loss=loss, whole_batches=alone)
 
     def _one_pass(self) -> Iterator[Any]:
         self._take_back_unused()
         size, device = self.trainer.accumulate_grad_batches, self.trainer.strategy.root_device
-        parts = context_parallel_size(self.loader) if self._normalize else 1
-        steps = optimizer_steps(self._recorded(), size, device, normalize=self._normalize, context_parallel=parts)
-        yield from map(in_full_precision, chain.from_iterable(steps))
+        parts, batches = context_parallel_size(self.loader) or 1, self._recorded(size)
+        batches = fitted(batches, idle_keys(self.loader, self._model))
+        steps = optimizer_steps(batches, size, device, normalize=self._normalize, context_parallel=parts)
+        for number, step in enumerate(steps, self.trainer.global_step + 1):
+            self._end_after(number, self._read[max(self._read)][0].course)
+            yield from step
 
-    def _recorded(self) -> Iterator[Any]:
-        done = self._batches.total.processed
-        self._read = {done: (Snapshot(self.loader.state_dict()), None)}
+    def _recorded(self, accumulate: int) -> Iterator[Any]:
+        loader, course, done = self.loader, self._course, self._batches.total.processed
+        assert course is not None
+        self._read = {done: (Snapshot(loader.state_dict(), course), None)}
+        # While its steps keep their size, Lightning ends the run itself, and does not take that for an epoch's end.
+        own = course if course.resized else course.but(length=None)
         number = done
-        for number, batch in enumerate(self.loader, done + 1):
+        for number, (batch, after) in enumerate(own.at(loader, accumulate).batches(loader, accumulate), done + 1):
             oldest = self._batches.total.processed - self._accumulated()
             self._read = {old: entry for old, entry in self._read.items() if old >= oldest}
-            self._read[number] = Snapshot(self.loader.state_dict()), getattr(batch, "info", None)
+            snapshot = Snapshot(loader.state_dict(), after.but(length=course.length))
+            self._read[number] = snapshot, getattr(batch, "info", None)
             yield batch
-        if number == done:  # It has reached max_tokens, and Lightning would go on through empty epochs.
+        if number == done:  # The run is over, and Lightning would go on through empty epochs.
             self.trainer.should_stop = True
 
     def _take_back_unused(self) -> None:
         """Lightning reads ahead, and forgets those batches when it leaves a pass."""
-        self.loader.load_state_dict(self._stepped().state)
-        self._read = {}
+        stepped = self._stepped()
+        self.loader.load_state_dict(stepped.state)
+        self._read, self._course = {}, stepped.course
 
     def _stepped(self) -> Snapshot:
         if not self._read:
-            return Snapshot(self.loader.state_dict())
+            return Snapshot(self.loader.state_dict(), self._course)
         return self._read[self._batches.total.processed - self._accumulated()][0]
 
     def _epoch_is_over(self) -> bool:

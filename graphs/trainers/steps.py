@@ -1,6 +1,5 @@
 """Grouping batches into optimizer steps, with one divisor for the loss of all their ranks and batches."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -36,18 +35,26 @@ def optimizer_steps(
     for name, value in (("accumulate", accumulate), ("context_parallel", context_parallel)):
         if value is not None and value < 1:
             raise OptionError(f"{name}={value} should be 1 or more.")
-    parts = context_parallel or (context_parallel_size(batches) if normalize and isinstance(batches, Loader) else 1)
+    parts = context_parallel or 1
+    if not context_parallel and normalize and isinstance(batches, Loader):
+        parts, peers = context_parallel_size(batches) or 0, _all_ranks() // batches.layout.world_size
+        if not parts:
+            raise OptionError(
+                f"{peers} ranks get each batch, and the gradient's size depends on what they do with it. If each "
+                f"computes a part of its rows, pass context_parallel={peers} to optimizer_steps. If not, pass "
+                "context_parallel=1."
+            )
     iterator = iter(batches)
     while step := list(islice(iterator, accumulate)):
         if normalize and isinstance(step[0], Batch) and "labels" in step[0]:
             # A Python number, since trainers cast float tensors: in float16, 65,520 is infinite.
-            divisor = mean_over_ranks(sum(batch.info.num_targets for batch in step), device) / (accumulate * parts)
+            divisor = _mean_over_ranks(sum(batch.info.num_targets for batch in step), device) / (accumulate * parts)
             for batch in step:
                 batch["num_items_in_batch"] = divisor
         yield step
 
 
-def mean_over_ranks(count: int, device: torch.device | str) -> float:
+def _mean_over_ranks(count: int, device: torch.device | str) -> float:
     """Never 0, so that a step without a target has loss 0."""
     if _all_ranks() == 1:
         return float(max(1, count))
@@ -56,19 +63,14 @@ def mean_over_ranks(count: int, device: torch.device | str) -> float:
     return max(1, int(total)) / _all_ranks()
 
 
-def context_parallel_size(loader: Loader[Any]) -> int:
-    """It warns where ranks share batches, and no mesh says whether they divide the rows."""
-    peers = _all_ranks() // loader.layout.world_size
-    if peers <= 1:
+def context_parallel_size(loader: Loader[Any]) -> int | None:
+    """None where ranks share batches, and no mesh says whether they divide the rows."""
+    if _all_ranks() <= loader.layout.world_size:
         return 1
     whole = _whole_of(loader.options.mesh)
     sizes = dict(zip(whole.mesh_dim_names or (), whole.shape, strict=False)) if whole else {}
     if not sizes.keys() & (_DIVIDE_ROWS | _SHARE_ROWS):
-        warnings.warn(
-            f"{peers} ranks get each batch. If they each compute a part of its rows, the gradient will be too small: "
-            f"pass context_parallel={peers} to optimizer_steps. If not, pass context_parallel=1.",
-            stacklevel=3,
-        )
+        return None
     return next((int(size) for name, size in sizes.items() if name in _DIVIDE_ROWS), 1)
 
 

@@ -1,43 +1,149 @@
-"""A loader's position in the checkpoints of the transformers Trainer."""
+"""A run of the transformers Trainer: its position, its end and its checkpoints."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cache
+from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.state.saved import read_header
+from tokenloom.graphs.state.stats import epochs_by_lane
 from tokenloom.graphs.trainers.common import Snapshot, load_checkpointed, no_saved_state
+from tokenloom.graphs.trainers.course import Asked, Course
+from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump
+from tokenloom.schemas.errors import OptionError
 
 STATE_KEY = "tokenloom"
+_DERIVED = "_max_steps_of_the_loader"
 
 
 class Tracker(TrainerCallback):
-    """Loads a checkpoint's position, and keeps that of the last optimizer step: the Trainer reads a step ahead."""
+    """It must be the first callback: the others end the run by `state.max_steps`, and may save at any step's end."""
 
-    def __init__(self, loader: Loader[Any], at_the_start: Callable[[], None]) -> None:
-        self._loader, self._at_the_start, self._stepped = loader, at_the_start, Snapshot(loader.state_dict())
-        self._step_when_given = self._stepped.step
+    course: Course
+    """After the last batch that was read, which is up to a step ahead of the optimizer."""
+
+    def __init__(self, loader: Loader[Any], args: Any) -> None:
+        """It writes the run's steps into `args`, where the Trainer wants them."""
+        self.loader, self._given, self._count = loader, Snapshot(loader.state_dict()), cache(loader.count)
+        self._unpace: Callable[[], None] = lambda: None
+        self._has_counted = False
+        if not _max_steps_in(args):
+            args.max_steps = max(1, self._steps_left(args, loader.progress["epoch"]))
+            setattr(args, _DERIVED, args.max_steps)
+
+    def begin(self, args: Any, saved: TrainerState | None, from_the_start: bool) -> None:
+        loader, accumulate = self.loader, args.gradient_accumulation_steps
+        steps_done, state = (saved.global_step, _saved_beside(saved).get(STATE_KEY)) if saved else (0, None)
+        if state:
+            load_checkpointed(loader, state, self._given.step)
+        elif steps_done:
+            raise no_saved_state("loader as train_dataset")
+        elif from_the_start:
+            loader.load_state_dict(self._given.state)
+        fresh = Course.start(loader, accumulate, args.world_size).but(first_epoch=loader.start_of_pass()["epoch"])
+        before = Course.saved_in(state or {}) or (self._inferred(fresh, args, saved) if saved and state else fresh)
+        course, asked = before.laid_out_as(fresh), self._asked(args)
+        if asked.max_steps:
+            course = course.until_step(asked.max_steps, steps_done, before)
+        elif asked != course.asked:
+            left = self._steps_left(args, course.first_epoch)
+            course = course.but(asked=asked, length=math.ceil(course.done + left * course.pace))
+        self._keeps_schedule = course.pace != before.pace and course.length == before.length
+        self.course, self._accumulate = course.at(loader, accumulate), accumulate
+
+    def end(self) -> None:
+        self._unpace()
+        self.loader.close()
+
+    def one_pass(self) -> Iterator[Any]:
+        for batch, course in self.course.batches(self.loader, self._accumulate):
+            self.course = course
+            yield batch
 
     def save_in(self, state: TrainerState) -> None:
         """All ranks must call it."""
         _saved_beside(state)[STATE_KEY] = self._stepped.gather()
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
-        if STATE_KEY in _saved_beside(state):
-            load_checkpointed(self._loader, _saved_beside(state)[STATE_KEY], self._step_when_given)
-        elif state.global_step:
-            raise no_saved_state("loader as train_dataset")
+        scheduler = getattr(others["lr_scheduler"], "scheduler", others["lr_scheduler"])  # Inside DeepSpeed's wrapper.
+        if self.course.resized and hasattr(scheduler, "optimizer_dict"):
+            raise OptionError(
+                "A layer-wise optimizer steps its own schedules, so its steps must keep their size. Resume with the "
+                "same product of ranks, batch size and accumulation, or start a new run from the weights."
+            )
+        if self._keeps_schedule:
+            refuse_a_jump(scheduler, self.course)
+        self._unpace = pace(scheduler, lambda: self.course.ticks - self._ticks)
         self.on_step_end(args, state, control)
-        self._at_the_start()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
-        self._stepped = Snapshot(self._loader.state_dict())
-        if self._loader.finite:
-            state.epoch = read_header(self._stepped.state).epoch
+        self._stepped, self._ticks = Snapshot(self.loader.state_dict(), self.course), self.course.ticks
+        course = self.course
+        state.max_steps = state.global_step + course.steps_left
+        # An endless run is one epoch.
+        state.epoch = self._part_of_the_epochs() if self.loader.finite else course.ticks / (course.length or 1)
 
-    def on_train_end(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
-        self._loader.close()
+    def _part_of_the_epochs(self) -> float:
+        loader, progress = self.loader, self.loader.progress
+        rows = loader.options.epoch_size or (self._has_counted and self._count() * loader.layout.global_batch)
+        if rows or not progress["epoch_row"]:
+            return progress["epoch"] + min(0.999, progress["epoch_row"] * loader.layout.together / (rows or 1))
+        read = fmean(one for own in epochs_by_lane(progress).values() for one in own)
+        return progress["epoch"] + min(0.999, max(0.0, read - progress["epoch"]))
+
+    def _steps_left(self, args: Any, first_epoch: int) -> int:
+        """Later epochs are taken to be as long as this one, which with packing they are only nearly."""
+        loader, accumulate = self.loader, args.gradient_accumulation_steps
+        progress, layout, options = loader.progress, loader.layout, loader.options
+        if not loader.finite and options.max_tokens is None:
+            raise OptionError("The loader is endless. Set max_steps, or make it with max_tokens or repeat=False.")
+        room = loader.assembly.batcher.budget.rows_left(progress["tokens"], layout.together) / layout.global_batch
+        if options.max_tokens is not None:
+            room = math.floor(room) if options.drop_last else math.ceil(room)
+        self._has_counted = loader.finite
+        whole, end = (self._count(), first_epoch + args.num_train_epochs) if loader.finite else (room, 1)
+        used = math.ceil(progress["epoch_row"] * layout.together / layout.global_batch) * loader.finite
+        steps, number = 0, progress["step"]
+        for epoch in range(progress["epoch"] * loader.finite, math.ceil(end)):
+            batches = int(min(max(1, whole - used), room))
+            beyond = math.floor(round(max(0, epoch + 1 - end) * math.ceil(whole / accumulate), 6))
+            own = math.ceil((batches - options.skipped(number, number + batches)) / accumulate)
+            steps += max(0, min(own, math.ceil(max(1, whole - used) / accumulate) - beyond))
+            number, room, used = number + batches, room - batches, 0
+            if not room:
+                break
+        return steps
+
+    def _asked(self, args: Any) -> Asked:
+        if max_steps := _max_steps_in(args):
+            return Asked(max_steps)
+        return Asked(None, args.num_train_epochs if self.loader.finite else None, self.loader.options.max_tokens)
+
+    def _inferred(self, fresh: Course, args: Any, saved: TrainerState) -> Course:
+        """The course of a checkpoint that holds none, from its counts of steps."""
+        loader, progress, asked = self.loader, self.loader.progress, self._asked(args)
+        course = fresh.but(done=Fraction(saved.global_step))
+        if asked.max_steps:
+            return course
+        if asked.epochs:
+            since = asked.epochs * saved.global_step / saved.max_steps
+            course = course.but(first_epoch=max(0, round(self._part_of_the_epochs() - since)))
+        batches = progress["step"] - loader.options.skipped(0, progress["step"])
+        steps = progress["tokens"] * batches / max(1, progress["step"]) / course.step_tokens
+        then, now = saved.max_steps - saved.global_step, self._steps_left(args, course.first_epoch)
+        # Each epoch's last step may have been short.
+        if not (steps and then > 0 and now) or -0.5 < saved.global_step - steps <= progress["epoch"] + 0.5:
+            return course
+        return course.but(pace=Fraction(then, now), resized=True, asked=asked, length=saved.max_steps)
+
+
+def _max_steps_in(args: Any) -> int | None:
+    """The user's own, and not those that an earlier trainer wrote there."""
+    return args.max_steps if 0 < args.max_steps != getattr(args, _DERIVED, None) else None
 
 
 def _saved_beside(state: Any) -> dict[str, Any]:

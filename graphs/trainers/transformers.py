@@ -1,36 +1,39 @@
 """A loader under the transformers Trainer."""
 
-import math
+import os
+import sys
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.model_check.trial import collate_of
+from tokenloom.graphs.model_check import ONE_PROCESS_ON_SEVERAL_GPUS
+from tokenloom.graphs.model_check.signature import is_stock
 from tokenloom.graphs.trainers.common import (
     Passes,
+    check_parallelism,
     check_ranks,
+    fitted,
     from_extra,
+    gives_pairs,
+    idle_keys,
+    refuse_a_wrong_model,
     require_methods,
     validation_passes,
-    warn_of_model,
 )
-from tokenloom.graphs.trainers.precision import in_full_precision
-from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 from tokenloom.schemas.errors import OptionError
 
 with from_extra("trainer"):
     import accelerate  # noqa: F401  The Trainer itself would miss it only later.
     import transformers
+    from accelerate.data_loader import DataLoaderStateMixin
     from packaging.version import Version
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerState, TrainingArguments
 
     from tokenloom.graphs.trainers.tracker import STATE_KEY as STATE_KEY
     from tokenloom.graphs.trainers.tracker import Tracker
+    from tokenloom.graphs.trainers.weighing import Weighing
 
 _STEPS_ON_A_SHORT_GROUP = "5.27.1"
 _LOADERS_OPTIONS = {
@@ -38,20 +41,20 @@ _LOADERS_OPTIONS = {
     "data_seed": "seed",
     "train_sampling_strategy": "shuffle and group_by_length",
 }
-require_methods(Trainer, "_prepare_inputs", "_get_num_items_in_batch", "_save_checkpoint")
+_PRIVATE = "_prepare_inputs", "_inner_training_loop", "_prepare_for_training", "_save_checkpoint"
 
 
-class WithLoaders(Trainer):
+class WithLoaders(Weighing):
     """What makes a Trainer, or a subclass of it, take loaders. It treats other data as its parent does."""
 
     loader: Any = None
     """The loader that it trains on."""
+    _is_starting = False
 
-    def _follow(self, loader: Loader[Any], check: bool) -> None:
-        """Call it once the parent is made, with the arguments that `fit_arguments` has set."""
-        self.loader = loader
-        self._tracker = Tracker(loader, self._check_model if check else lambda: None)
-        self.add_callback(self._tracker)
+    def _follow(self, tracker: Tracker, check: bool) -> None:
+        """Call it once the parent is made, with what `fit_arguments` gave."""
+        self.loader, self._tracker, self._check = tracker.loader, tracker, check
+        self.callback_handler.callbacks.insert(0, tracker)
 
     def _loader_in(self, data: Any) -> Loader[Any] | None:
         return data if isinstance(data, Loader) else None
@@ -67,31 +70,72 @@ class WithLoaders(Trainer):
         if (index := loader.assembly.settings.get("ignore_index", IGNORE_INDEX)) != IGNORE_INDEX:
             raise OptionError(f"The model's loss would take ignore_index={index} for a target. Leave that option out.")
 
+    def _refuse_set_up(self, loader: Loader[Any]) -> None:
+        is_quantized = any(getattr(self.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
+        if self.args.n_gpu > 1 and not is_quantized:
+            raise OptionError(ONE_PROCESS_ON_SEVERAL_GPUS)
+        check_parallelism(loader, self.get_cp_size(), self.get_sp_size())
+        check_ranks(loader, int(self.args.world_size) // (self.get_tp_size() * self.get_cp_size()))
+
     def _loss_is_the_users(self) -> bool:
-        model: Any = getattr(self.model, "_orig_mod", self.model)  # From torch.compile.
-        model = getattr(model, "get_base_model", lambda: model)()
-        return self._trainer_has_own_loss() or not type(model).forward.__module__.startswith("transformers")
+        return callable(self.compute_loss_func) or self._calls_the_model_itself() or not is_stock(self.model)
 
-    def _trainer_has_own_loss(self) -> bool:
+    def _calls_the_model_itself(self) -> bool:
         owners = (getattr(type(self), name).__module__ for name in ("compute_loss", "training_step"))
-        stock = all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
-        return callable(self.compute_loss_func) or not stock
+        return not all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
 
-    def _check_model(self) -> None:
-        warn_of_model(self.loader, self.model, loss=not self._trainer_has_own_loss())
+    def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.loader is None:
+            return super()._inner_training_loop(*arguments, **keywords)
+        self._refuse_set_up(self.loader)
+        folder, is_a_trial = keywords["resume_from_checkpoint"], keywords["trial"] is not None
+        saved = TrainerState.load_from_json(os.path.join(folder, "trainer_state.json")) if folder else None
+        self._tracker.begin(self.args, saved, from_the_start=is_a_trial)
+        try:
+            self._is_starting = True
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            self._is_starting = False
+            self._tracker.end()
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        if not self._is_starting:
+            return values
+        # Only the data ends an epoch, and the schedule has the length that it had before any resume.
+        rows, length = values[4], max(1, self._tracker.course.length or 0)
+        samples = round(length / self._tracker.course.pace) * rows
+        return sys.maxsize, sys.maxsize, samples, samples, rows, sys.maxsize * args.gradient_accumulation_steps, length
+
+    def _prepare_for_training(self, *arguments: Any, **keywords: Any) -> Any:
+        prepared = super()._prepare_for_training(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        if self._is_starting:
+            self._is_starting = False
+            self.callback_handler.train_dataloader = self.get_train_dataloader()
+            if self._check:
+                refuse_a_wrong_model(
+                    self.loader, self.model, loss=False, whole_batches=not self._calls_the_model_itself()
+                )
+        return prepared
 
     def get_train_dataloader(self) -> Any:
+        """Only the training loop gets the loader's own batches. Anyone else looks at those of a twin."""
         if self.loader is None:
             return super().get_train_dataloader()
-        check_ranks(self.loader, self._data_parallel_size())
-        return Passes(lambda: map(in_full_precision, self._training_pass()))
+        one_pass = self._tracker.one_pass if self._is_starting else self._look_ahead
+        return Passes(lambda: fitted(one_pass(), idle_keys(self.loader, self.model)))
 
-    def _training_pass(self) -> Iterator[Any]:
-        if not self.state.max_steps:
-            warnings.warn("This gives no batches before train(). Look with a second loader.", stacklevel=2)
-        # Without a length, the Trainer would take one more step after loading a finished run.
-        if self.state.global_step < self.state.max_steps:
-            yield from self.loader
+    def _look_ahead(self) -> Iterator[Any]:
+        with self.loader.twin() as twin:
+            twin.load_state_dict(self.loader.state_dict())
+            yield from twin
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._batches_of = self.loader
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        if self.loader is not None and not batches:
+            self.control.should_epoch_stop = True
+        return batches, count
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given: Any = self.eval_dataset
@@ -99,46 +143,30 @@ class WithLoaders(Trainer):
         if (loader := self._loader_in(data)) is None:
             return super().get_eval_dataloader(eval_dataset)
         self._refuse_misfit(loader)
-        check_ranks(loader, self._data_parallel_size())
-        return validation_passes(loader)
+        self._refuse_set_up(loader)
+        passes = validation_passes(loader, idle_keys(loader, self.model))
+        return Passes(lambda: self._evaluating(loader, iter(passes)))
+
+    def _evaluating(self, loader: Loader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+        """`batch_eval_metrics` asks Accelerate whether a batch is the last."""
+        state, before = _PassState(), getattr(self, "_batches_of", loader)
+        state.gradient_state, self._batches_of = self.accelerator.gradient_state, loader
+        state.begin()
+        try:
+            batch = next(batches, None)
+            while batch is not None:
+                following = next(batches, None)
+                state.end_of_dataloader = following is None
+                yield batch
+                batch = following
+        finally:
+            state.end()
+            self._batches_of = before
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if self._loader_in(test_dataset):
             return self.get_eval_dataloader(test_dataset)
         return super().get_test_dataloader(test_dataset)
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """The count of targets is never 0, so that a step without one has loss 0."""
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        return batches, None if count is None else count + (count == 0)
-
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return _without_nan(super().training_step(model, inputs, *args, **kwargs), inputs)
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """The loss is the mean over targets, where the Trainer's would weigh a short step as a full one."""
-        self._eval_sums = torch.zeros(2, device=self.args.device)
-        output: Any = super().evaluation_loop(*args, **kwargs)
-        loss, weight = self.accelerator.reduce(self._eval_sums, "sum").tolist()
-        if weight:
-            output.metrics[kwargs.get("metric_key_prefix", "eval") + "_loss"] = loss / weight
-        return output
-
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
-        if not isinstance(inputs, Batch):
-            return loss, *outputs
-        if loss is not None:
-            loss, weight = _without_nan(loss, inputs).float(), self._weight_of(inputs)
-            self._eval_sums += torch.stack([loss * weight, loss.new_tensor(weight)])
-        # Gathering needs as many rows on each rank, which a short last step does not give.
-        pad = self.accelerator.pad_across_processes
-        return loss, *(None if output is None else pad(output, dim=0, pad_index=-100) for output in outputs)
-
-    def _weight_of(self, batch: Batch) -> float:
-        """What `prediction_step` has divided its loss by."""
-        divisor = self._get_num_items_in_batch([batch], self.args.device)
-        return batch.info.num_targets if divisor is None else float(torch.as_tensor(divisor).sum())
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         prepared = super()._prepare_inputs(inputs)
@@ -150,15 +178,16 @@ class WithLoaders(Trainer):
             self._tracker.save_in(self.state)
         super()._save_checkpoint(*args, **kwargs)
 
-    def _data_parallel_size(self) -> int:
-        return int(self.args.world_size) // (self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
+
+class _PassState(DataLoaderStateMixin):  # type: ignore[misc]
+    gradient_state: Any
 
 
 class LoaderTrainer(WithLoaders):
     """A Trainer whose `train_dataset` is a loader, and whose `eval_dataset` may be one, or a dict of them.
 
     It sets `args.per_device_train_batch_size`, `args.ignore_data_skip` and, where it is not given, `args.max_steps`.
-    With `check`, it warns of what `loader.check` finds when training begins.
+    With `check`, it raises what `loader.check` finds when training begins.
     """
 
     def __init__(
@@ -170,48 +199,38 @@ class LoaderTrainer(WithLoaders):
         check: bool = True,
         **others: Any,
     ) -> None:
-        fit_arguments(args, train_dataset)
+        held = others.get("eval_dataset")
+        data = held.values() if isinstance(held, dict) else [held]
+        report_collator(others.get("data_collator"), all(one is None or isinstance(one, Loader) for one in data))
+        tracker = fit_arguments(args, train_dataset)
         super().__init__(model, args=args, train_dataset=train_dataset, **others)
         self._refuse_misfit(train_dataset)
-        self._follow(train_dataset, check)
+        self._follow(tracker, check)
 
 
-def fit_arguments(args: TrainingArguments, loader: Loader[Any]) -> None:
-    accumulate, has_budget = args.gradient_accumulation_steps, loader.options.max_tokens is not None
-    has_short_groups = accumulate > 1 and (loader.finite or has_budget)
-    if has_short_groups and Version(transformers.__version__) < Version(_STEPS_ON_A_SHORT_GROUP):
+def fit_arguments(args: TrainingArguments, loader: Loader[Any]) -> Tracker:
+    if Version(transformers.__version__) < Version(_STEPS_ON_A_SHORT_GROUP):
         raise OptionError(
             f"The Trainer of transformers {transformers.__version__} would carry an epoch's last batches over into the "
             f'next epoch\'s step. Run: pip install "transformers>={_STEPS_ON_A_SHORT_GROUP}"'
         )
+    require_methods(Trainer, *_PRIVATE, "_track_num_input_tokens")
     for name, option in _LOADERS_OPTIONS.items():
         if getattr(args, name, None) != getattr(type(args), name, None):
             warnings.warn(f"{name} has no effect on a loader, which has {option}.", stacklevel=3)
-    if args.max_steps <= 0:
-        if not (loader.finite or has_budget):
-            raise OptionError("The loader is endless. Set max_steps, or make it with max_tokens or repeat=False.")
-        epochs = args.num_train_epochs if loader.finite else 1
-        args.max_steps = _optimizer_steps_in(loader, epochs, accumulate)
-        if loader.finite and has_budget:
-            warnings.warn(
-                f"The learning rate is scheduled over the {args.max_steps:,} steps of num_train_epochs={epochs:g}, but "
-                "the loader's max_tokens may end the run sooner. Set max_steps.",
-                stacklevel=3,
-            )
     args.per_device_train_batch_size, args.ignore_data_skip = loader.layout.batch_size, True
+    args.auto_find_batch_size = False  # Each new try would lose the batches of the one before.
+    return Tracker(loader, args)
 
 
-def _optimizer_steps_in(loader: Loader[Any], epochs: float, accumulate: int) -> int:
-    batches = loader.count()
-    skipped = Counter(step // max(1, batches) for step in set(loader.options.skip_steps))
-    steps = [math.ceil((batches - skipped[epoch]) / accumulate) for epoch in range(math.ceil(epochs))]
-    return math.ceil(round(sum(count * min(1, epochs - epoch) for epoch, count in enumerate(steps)), 6))
-
-
-def gives_pairs(loader: Loader[Any]) -> bool:
-    return isinstance(collate_of(loader.assembly), LabelPairs)
-
-
-def _without_nan(loss: Any, inputs: Any) -> Any:
-    """A mean over no targets is NaN, though its gradient is 0."""
-    return loss.nan_to_num() if isinstance(inputs, Batch) and not inputs.info.num_targets else loss
+def report_collator(collator: Any, only_loaders: bool) -> None:
+    """The libraries' own only pad, as a loader does, unless they hide tokens."""
+    if collator is None:
+        return
+    only_pads = getattr(collator, "__module__", "").startswith(("transformers.", "trl."))
+    if only_loaders and (not only_pads or getattr(collator, "mlm", False)):
+        raise OptionError(
+            "data_collator would not reach the loader's batches. Leave it out, and do its work with the loader's "
+            "train_on, with graphs.mlm, or in a step of your own."
+        )
+    warnings.warn("data_collator has no effect on a loader, which has steps.", stacklevel=3)

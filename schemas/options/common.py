@@ -1,5 +1,7 @@
 """The options of every graph."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
@@ -13,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     WithJsonSchema,
+    WrapValidator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
@@ -39,6 +42,15 @@ def _no_name_of_code(function: Any) -> Any:
     if isinstance(function, str):
         raise ValueError("A recipe never names code to run. Pass the function in Python, or name it in a flag")
     return function
+
+
+def _ascending(steps: Any, validate: Callable[[Any], Any]) -> Any:
+    """A range stays one, however long."""
+    if not isinstance(steps, range):
+        return tuple(sorted(set(validate(steps))))
+    steps = steps[::-1] if steps.step < 0 else steps
+    validate(steps[:1])
+    return range(steps.start, min(steps.stop, sys.maxsize), steps.step)
 
 
 Paths = Annotated[Any, FREE, PATH, WithJsonSchema({"type": ["string", "array", "object", "null"]})]
@@ -117,7 +129,7 @@ class Options(ReadOptions):
     """End the run after this many tokens over all ranks, counted as rows times seq_len. A resume may raise it."""
     max_epochs: Annotated[PositiveFloat | None, FREE, PER_SOURCE] = None
     """Raise an error rather than read a source more often."""
-    skip_steps: Annotated[tuple[NonNegativeInt, ...], FREE] = ()
+    skip_steps: Annotated[tuple[NonNegativeInt, ...], WrapValidator(_ascending), FREE] = ()
     """Leave out the batches with these `info.step`, such as range(1000, 1010). It holds through any resume."""
     allow_changes: Annotated[tuple[Literal["weights", "sources", "seq_len"], ...], _ONE_OR_MANY, FREE] = ()
     """Let a loaded state differ in these."""
@@ -160,6 +172,10 @@ class Options(ReadOptions):
             raise OptionError('subset="validation" reads the held-out records. Pass the holdout used for training.')
         if (self.lanes or 1) > 1 and not self.repeat:
             raise OptionError(f"lanes={self.lanes} needs repeat=True: a finite graph has one lane.")
+
+    def skipped(self, start: int, stop: int) -> int:
+        """How many of those steps `skip_steps` leaves out."""
+        return bisect_left(self.skip_steps, stop) - bisect_left(self.skip_steps, start)
 
     @property
     def passes(self) -> float:

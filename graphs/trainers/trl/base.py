@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 from datasets import Dataset
+from transformers import Trainer
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.trainers.common import warn_of_model
-from tokenloom.graphs.trainers.transformers import WithLoaders, fit_arguments
+from tokenloom.graphs.trainers.transformers import WithLoaders, fit_arguments, report_collator
 from tokenloom.schemas.errors import OptionError
 
 _CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 _OF_BOTH_TRAINERS = {
-    "data_collator": "steps",
     "dataset_num_proc": "workers",
     "max_length": "seq_len",
     "truncation_mode": "overlong",
@@ -37,6 +36,7 @@ class StandIn(Dataset):  # type: ignore[misc]
 class TrlWithLoaders(WithLoaders):
     _parent: ClassVar[Any]
     _config: ClassVar[Any]
+    _metrics: dict[str, dict[str, list[float]]]
     _loaders_options: ClassVar[Mapping[str, str]] = {}
     """The parent's further settings that shape data, each with what does that in a loader."""
 
@@ -46,8 +46,7 @@ class TrlWithLoaders(WithLoaders):
         train, held = given.get("train_dataset"), given.get("eval_dataset")
         data = [train, *(held.values() if isinstance(held, dict) else [held])]
         loaders = [one for one in data if isinstance(one, Loader)]
-        if isinstance(train, Loader):
-            fit_arguments(given["args"], train)
+        tracker = fit_arguments(given["args"], train) if isinstance(train, Loader) else None
         only_loaders = all(one is None or isinstance(one, Loader) for one in data)
         if loaders:
             self._report_unused(given, only_loaders)
@@ -58,8 +57,8 @@ class TrlWithLoaders(WithLoaders):
         for loader in loaders:
             self._refuse_misfit(loader)
             _report_other_padding(loader, self.args)
-        if isinstance(train, Loader):
-            self._follow(train, check)
+        if tracker:
+            self._follow(tracker, check)
 
     def _before_parent(self, args: Any, train: Any) -> None:
         pass
@@ -67,6 +66,7 @@ class TrlWithLoaders(WithLoaders):
     def _report_unused(self, given: Mapping[str, Any], only_loaders: bool) -> None:
         """Beside a dataset a setting has a use, but the loader's rows would differ from the dataset's."""
         args = given["args"]
+        report_collator(given.get("data_collator"), only_loaders)
         changed = {name for name, value in given.items() if value is not None}
         changed |= {one.name for one in fields(args) if getattr(args, one.name) != one.default}
         if only_loaders and (name := min(changed & _CHANGE_THE_TEXT.keys(), default=None)):
@@ -76,7 +76,18 @@ class TrlWithLoaders(WithLoaders):
             warnings.warn(f"{name} has no effect on a loader, which has {options[name]}.", stacklevel=3)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(_standing_in(eval_dataset), *args, **kwargs)
+        """TRL's own would prepare a loader as a dataset. The Trainer's comes back here for each entry of a dict."""
+        data = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        if any(map(self._loader_in, data)):
+            return Trainer.evaluate(self, eval_dataset, *args, **kwargs)
+        return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """TRL's own count of tokens has a packed row's padding, and the fillers."""
+        for metrics in self._metrics.values():
+            if self.loader is not None and "num_tokens" in metrics:
+                metrics["num_tokens"] = [self._tokens_trained]
+        super().log(logs, *args, **kwargs)
 
     def _loader_in(self, data: Any) -> Loader[Any] | None:
         return data.loader if isinstance(data, StandIn) else super()._loader_in(data)
@@ -92,10 +103,7 @@ class TrlWithLoaders(WithLoaders):
 
     def _loss_is_the_users(self) -> bool:
         """TRL computes the loss, whatever the model."""
-        return self._trainer_has_own_loss()
-
-    def _check_model(self) -> None:
-        warn_of_model(self.loader, self.model, loss=False)
+        return callable(self.compute_loss_func) or self._calls_the_model_itself()
 
 
 def _report_other_padding(loader: Loader[Any], args: Any) -> None:

@@ -1,6 +1,5 @@
 """Preference tuning."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,15 +9,13 @@ from torch.nn.functional import pad
 from trl import DPOConfig, DPOTrainer
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.trainers.common import require_methods
-from tokenloom.graphs.trainers.steps import mean_over_ranks
-from tokenloom.graphs.trainers.transformers import gives_pairs
+from tokenloom.graphs.trainers.common import gives_pairs, require_methods
 from tokenloom.graphs.trainers.trl.base import StandIn, TrlWithLoaders
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
 
 require_methods(DPOTrainer, "_prepare_dataset", "_precompute_ref_logps")
-_AS_THEY_ARE = ("input_ids", "attention_mask", "ref_chosen_logps", "ref_rejected_logps")
+_AS_THEY_ARE = ("input_ids", "attention_mask", "position_ids", "ref_chosen_logps", "ref_rejected_logps")
 
 
 class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
@@ -49,29 +46,16 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
         if self.precompute_ref_logps and self.ld_alpha is not None:
             raise OptionError("ld_alpha needs each token's log-probability, not stored sums. Leave one of them out.")
         if loader.assembly.settings.get("consistency") and not self._loss_is_the_users():
-            warnings.warn("TRL's loss does not use consistency. Use it in a subclass's compute_loss.", stacklevel=1)
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        if batches and isinstance(batches[0], Batch):
-            self._pairs_in_a_batch = mean_over_ranks(sum(map(_pairs_in, batches)), self.args.device) / len(batches)
-        return batches, count
+            raise OptionError(
+                "TRL's loss does not use consistency. Use it in a subclass's compute_loss, or leave it out."
+            )
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **others: Any) -> Any:  # type: ignore[override]
         if not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, **others)
         theirs = {name: inputs[name] for name in _AS_THEY_ARE if name in inputs}
         with self._gathering_real_pairs(inputs):
-            result: Any = super().compute_loss(model, theirs | {"completion_mask": inputs["loss_mask"]}, return_outputs)
-        loss, *outputs = result if return_outputs else [result]
-        if not _pairs_in(inputs):
-            loss = loss.nan_to_num() * 0
-        elif model.training:
-            loss = loss * (_pairs_in(inputs) / self._pairs_in_a_batch)
-        return (loss, *outputs) if return_outputs else loss
-
-    def _weight_of(self, batch: Batch) -> float:
-        return _pairs_in(batch)
+            return super().compute_loss(model, theirs | {"completion_mask": inputs["loss_mask"]}, return_outputs)
 
     @contextmanager
     def _gathering_real_pairs(self, batch: Batch) -> Iterator[None]:
@@ -88,7 +72,3 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
 
 def _has_reference(loader: Loader[Any]) -> bool:
     return loader.assembly.settings.get("reference_logps") is not None
-
-
-def _pairs_in(batch: Batch) -> int:
-    return batch.info.filler.count(False)

@@ -8,7 +8,7 @@ from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.trainers.common import require_methods
 from tokenloom.graphs.trainers.transformers import WithLoaders
 from tokenloom.graphs.trainers.trl.base import TrlWithLoaders
-from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.errors import OptionError
 
 require_methods(SFTTrainer, "_prepare_dataset")
 
@@ -35,6 +35,11 @@ class LoaderSFTTrainer(TrlWithLoaders, SFTTrainer):  # type: ignore[misc]
     def _refuse_misfit(self, loader: Loader[Any]) -> None:
         super()._refuse_misfit(loader)
         WithLoaders._refuse_misfit(self, loader)
-
-    def _weight_of(self, batch: Batch) -> float:
-        return batch.info.num_targets
+        args: Any = self.args
+        on_all = all(getattr(source.options, "train_on", "all") == "all" for source in loader.sources.values())
+        for name in ("assistant_only_loss", "completion_only_loss"):
+            if getattr(args, name) and on_all:
+                raise OptionError(
+                    f'{name}=True would not reach this loader. Use graphs.sft without train_on="all", or leave that '
+                    "setting out to train on the loader's own labels."
+                )

@@ -1,0 +1,71 @@
+"""Whether the images, clips or contexts beside the ids reach the loss. A stock model takes any key, and ignores it."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenloom.graphs.model_check.signature import parameters_of
+from tokenloom.graphs.model_check.sizes import Lookups
+from tokenloom.graphs.model_check.trial import Trial
+from tokenloom.schemas.errors import OptionError
+
+CONTEXTS = "encoder_input_ids"
+_MOST_BATCHES = 16
+
+
+def side_inputs_of(settings: Mapping[str, Any]) -> list[str]:
+    has_encoder = settings.get("num_context") and settings.get("placement", "encoder") == "encoder"
+    return [modality.name for modality in settings.get("modalities", ())] + [CONTEXTS] * bool(has_encoder)
+
+
+def side_inputs_fault(trial: Trial, names: list[str], batches: Iterable[Any]) -> str | None:
+    """Each name costs two passes, whatever this rank's data is, so that the ranks of a sharded model stay in step."""
+    ignored = [name for name, batch in _first_with(names, batches).items() if _is_ignored(trial, batch, name)]
+    if not ignored:
+        return None
+    return (
+        f"The model's output does not depend on {' or '.join(map(repr, ignored))} in the batch, so it would train on "
+        "the text alone. Use a model that reads that key, or add a step that puts its content where yours reads it."
+    )
+
+
+def _first_with(names: list[str], batches: Iterable[Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for batch in islice(batches, _MOST_BATCHES):
+        found |= {name: batch for name in names if not _has(found.get(name, {}), name)}
+        if all(_has(batch, name) for name, batch in found.items()):
+            break
+    return found
+
+
+def _has(batch: Mapping[str, Any], name: str) -> bool:
+    return any(map(len, batch.get(name, ())))
+
+
+def _is_ignored(trial: Trial, batch: Mapping[str, Any], name: str) -> bool:
+    with Lookups():
+        usual = trial.output(batch)
+    spoilt: list[Any] = []
+    other = {**batch, name: _with_nan(batch.get(name), spoilt)}
+    # Ids and raw items cannot be NaN. They are left out instead, unless the model asks for them by name.
+    if not spoilt and name not in parameters_of(trial.model):
+        del other[name]
+    try:
+        return torch.equal(trial.output(other), usual) and _has(batch, name) and bool(spoilt or name not in other)
+    except OptionError:  # It misses them, so it reads them.
+        return False
+
+
+def _with_nan(value: Any, spoilt: list[Any]) -> Any:
+    """NaN also passes a gate or a projection that starts at zero, where any other change would be lost."""
+    if isinstance(value, Mapping):
+        return {name: _with_nan(inner, spoilt) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_nan(inner, spoilt) for inner in value]
+    if isinstance(value, torch.Tensor | np.ndarray) and "float" in str(value.dtype):
+        spoilt.append(value)
+        return value * np.nan
+    return value

@@ -1,0 +1,38 @@
+"""Which keys of a batch a model's `forward` takes."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tokenloom.schemas.batch import FLASH_KEYS
+
+_WRAPPING_LIBRARIES = ("torch.", "deepspeed.")
+
+
+def unwrapped(model: Any) -> Any:
+    """Inside DistributedDataParallel, torch.compile, PEFT and their like, which pass all arguments on."""
+    if type(model).__module__.startswith(_WRAPPING_LIBRARIES):
+        for name in {"module", "_orig_mod"} & model._modules.keys():
+            return unwrapped(model._modules[name])
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_stock(model: Any) -> bool:
+    return bool(type(unwrapped(model)).forward.__module__.startswith("transformers"))
+
+
+def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(unwrapped(model).forward).parameters
+
+
+def untaken(model: Any, keys: Iterable[str]) -> set[str]:
+    parameters = parameters_of(model)
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return set() if takes_all else set(keys) - parameters.keys()
+
+
+def keys_fault(keys: set[str]) -> str | None:
+    if not keys:
+        return None
+    remedy = "Make the loader with cu_seqlens=False" if keys <= {*FLASH_KEYS} else "Leave those out of the call"
+    return f"The model's forward does not take {', '.join(sorted(keys))}. {remedy}, or give forward **kwargs."

@@ -1,0 +1,111 @@
+"""Making a Trainer's loss the mean over a whole optimizer step, whoever computes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.trainers.common import gives_pairs
+from tokenloom.schemas.batch import IGNORE_INDEX, Batch
+
+
+class Weighing(Trainer):
+    """Each batch is shown to `compute_loss` as a whole step of one rank, and the result is weighed by its share.
+
+    So it gets the batch's mean both from a loss that divides by `num_items_in_batch` and from one that ignores it.
+    """
+
+    _batches_of: Loader[Any]
+    """The loader whose batches are under way."""
+    _tokens_trained = 0
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        if batches and isinstance(batches[0], Batch):
+            own = [sum(map(self._weight_of, batches)), sum(batch.info.num_tokens for batch in batches)]
+            weight, tokens = self.accelerator.reduce(torch.tensor(own, device=self.args.device), "sum").tolist()
+            ranks = self.accelerator.num_processes
+            self._step_weight = weight / ranks if self.args.average_tokens_across_devices else own[0]
+            self._tokens_trained += tokens * self._batches_of.layout.world_size // ranks
+        return batches, None if count is None else count + (count == 0)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(inputs, Batch) or self.loss_is_scaled_for_ga:
+            return super().training_step(model, inputs, *args, **kwargs)
+        # A loss of the user's own may need no targets at all.
+        total = self._step_weight
+        share = self._weight_of(inputs) / total if total else 1 / self.current_gradient_accumulation_steps
+        with self._as_a_step_of_its_own(inputs, share):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's mean would weigh a short step as a full one."""
+        self._eval_sums = torch.zeros(2, device=self.args.device)
+        output: Any = super().evaluation_loop(*args, **kwargs)
+        loss, weight = self.accelerator.reduce(self._eval_sums, "sum").tolist()
+        if weight:
+            output.metrics[kwargs.get("metric_key_prefix", "eval") + "_loss"] = loss / weight
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(inputs, Batch):
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        weight = self._weight_of(inputs)
+        with self._as_a_step_of_its_own(inputs, 1):
+            loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            self._eval_sums += torch.stack([loss.float() * weight, self._eval_sums.new_tensor(weight)])
+        # Gathering needs as many rows on each rank, which a short last step does not give.
+        pad = self.accelerator.pad_across_processes
+        return loss, *(None if output is None else pad(output, dim=0, pad_index=-100) for output in outputs)
+
+    @contextmanager
+    def _as_a_step_of_its_own(self, batch: Batch, share: float) -> Iterator[None]:
+        compute, targets = self.compute_loss, self._targets_in(batch)
+
+        def weighed(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("num_items_in_batch") is not None:
+                count = max(1, targets) / self.get_cp_size()
+                kwargs["num_items_in_batch"] = torch.tensor(count, device=self.args.device)
+            result: Any = compute(*args, **kwargs)
+            loss, *outputs = result if isinstance(result, tuple) else [result]
+            loss = (loss if targets else loss.nan_to_num()) * share  # A mean over no targets is NaN.
+            return (loss, *outputs) if outputs else loss
+
+        with (
+            _with_attributes(self, compute_loss=weighed, current_gradient_accumulation_steps=1),
+            _with_attributes(self.args, average_tokens_across_devices=False),
+        ):
+            yield
+
+    def _weight_of(self, batch: Batch) -> int:
+        return batch.info.filler.count(False) if gives_pairs(self._batches_of) else self._targets_in(batch)
+
+    def _targets_in(self, batch: Batch) -> int:
+        """From the labels where it can, since a later step may have changed them."""
+        labels, info = batch.get("labels"), batch.info
+        usual = self._batches_of.assembly.settings.get("ignore_index", IGNORE_INDEX) == IGNORE_INDEX
+        if not (usual and isinstance(labels, torch.Tensor)):
+            return info.num_targets
+        return int((labels[..., int(info.objective == "causal") :] != IGNORE_INDEX).sum())
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """It sums a mask if there is one, and else would take each EOS for padding."""
+        real = {"attention_mask": torch.tensor(inputs.info.num_tokens)} if isinstance(inputs, Batch) else {}
+        super()._track_num_input_tokens({**inputs, **real})  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _with_attributes(owner: Any, **values: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in values.keys() & own.keys()}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
