@@ -10,6 +10,7 @@ from tokenloom.schemas.errors import (
     SchemaError,
     StateError,
     TokenloomError,
+    WriteError,
 )
 from tokenloom.schemas.files import Origin
 from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records, Row, RowBlock, Step
@@ -33,4 +34,5 @@ __all__ = [
     "StateError",
     "Step",
     "TokenloomError",
+    "WriteError",
 ]

@@ -22,6 +22,10 @@ class IdleOptionError(OptionError):
     """An option has no effect. So a state that was saved with it loads without it."""
 
 
+class WriteError(TokenloomError, OSError):
+    """An output cannot be written."""
+
+
 class SchemaError(TokenloomError, TypeError):
     """Two nodes don't fit, or a node gave an item that breaks its schema."""
 

@@ -10,6 +10,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 # Read when gcsfs is imported. Without them it asks Google for credentials and for a bucket's type.
 os.environ["NO_GCE_CHECK"], os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "true", "false"
+os.environ["no_proxy"] = f"127.0.0.1,{os.getenv('no_proxy') or os.getenv('NO_PROXY', '')}".rstrip(",")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore Ctrl-C.
 pytest.register_assert_rewrite("helpers")
 

@@ -72,8 +72,10 @@ def command(
     else:
         print(markdown(results), end="")
     if out:
-        (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-        (out / "results.md").write_text(markdown(results), "utf-8")
-        (out / "headline.svg").write_text(chart(results), "utf-8")
+        from tokenloom.nodes.io.storage.writing import write_text
+
+        write_text(out / "results.json", json.dumps(results, indent=1) + "\n")
+        write_text(out / "results.md", markdown(results))
+        write_text(out / "headline.svg", chart(results))
     if any(row["verdict"] == "failed" for row in results["rows"]):
         raise typer.Exit(1)

@@ -25,9 +25,10 @@ def command(
     """Estimate a run from a sample: each source's tokens and epochs, the steps, and what a rank holds and repeats."""
     result = plan(recipe_from_words(words))
     if html:
+        from tokenloom.nodes.io.storage.writing import write_text
         from tokenloom.tools.plan.page import page_of
 
-        html.write_text(page_of(result), encoding="utf-8")
+        write_text(html, page_of(result))
     if as_json:
         return say_json(result)
     say_table(SOURCE_COLUMNS, source_figures(result), indent="")

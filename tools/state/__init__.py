@@ -41,9 +41,10 @@ def show(state: Saved) -> dict[str, Any]:
 def merge(states: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, str]:
     """Write the ranks' states as one JSON file, which any rank of any world size can load."""
     from tokenloom.graphs import merge_states
+    from tokenloom.nodes.io.storage.writing import write_text
 
     merged = merge_states(map(read_state, states))
-    Path(out).write_text(json.dumps(merged), encoding="utf-8")
+    write_text(out, json.dumps(merged))
     return merged
 
 

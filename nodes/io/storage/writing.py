@@ -9,14 +9,10 @@ from shutil import copymode
 from typing import BinaryIO
 from uuid import uuid4
 
-from tokenloom.schemas.errors import TokenloomError, printable
+from tokenloom.schemas.errors import WriteError, printable
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DRAFT = ".draft"
-
-
-class WriteError(TokenloomError, OSError):
-    """An output cannot be written."""
 
 
 @contextmanager
