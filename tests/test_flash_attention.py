@@ -83,7 +83,7 @@ class Crop(nodes.Map):
 
 
 def test_a_step_that_outdates_the_offsets_is_refused():
-    with pytest.raises(SchemaError, match="ends at 384, but input_ids has 24.*cu_seqlens=False"):
+    with pytest.raises(SchemaError, match=r"ends at 384, but input_ids has 24.*cu_seqlens=False"):
         take(texts(steps=[Crop.step()]), 1)
     assert len(take(texts(steps=[Crop.step()], cu_seqlens=False), 1)[0]["labels"][0]) == 8
 

@@ -175,6 +175,16 @@ def set_ups_that_cannot_work_are_refused(folder):
             for start in (trainer.train, partial(AcceleratedLoader, make(), trainer.accelerator)):
                 with pytest.raises(OptionError, match=message):
                     start()
+
+    class Logging(LoaderTrainer):
+        def compute_loss(self, *arguments, **others):
+            return super().compute_loss(*arguments, **others)
+
+    vision = {"name": "vision", "token": "<image>", "data_key": "images", "token_width": 3, "token_id": 380}
+    with_images = [{"prompt": "<image> What?", "completion": "Stone", "images": ["a"]}]
+    for kind in (LoaderTrainer, Logging):
+        with pytest.raises(OptionError, match="does not depend on 'vision'"):
+            trainer_of(graphs.multimodal(with_images, modalities=[vision], **OPTIONS), folder, kind=kind).train()
     for collator in (DataCollatorForLanguageModeling(tokenizer()), lambda records: records):
         with pytest.raises(OptionError, match="data_collator would not reach"):
             trainer_of(chats(), folder, others={"data_collator": collator})

@@ -7,7 +7,7 @@ import torch
 
 from tokenloom.graphs.assembly import Assembly
 from tokenloom.graphs.model_check.isolation import isolation_fault
-from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of
+from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of, watch_first_call
 from tokenloom.graphs.model_check.signature import keys_fault, untaken
 from tokenloom.graphs.model_check.sizes import ids_fault, positions_fault
 from tokenloom.graphs.model_check.trial import Trial
@@ -51,6 +51,8 @@ def check_model(
             faults["side inputs"] = side_inputs_fault(trial, names, first_batches())
     if found := list(filter(None, [keys_fault(keys), *faults.values()])):
         raise OptionError("\n".join(found))
+    if not whole_batches:
+        watch_first_call(model, side_inputs_of(assembly.settings))
     return list(faults)
 
 

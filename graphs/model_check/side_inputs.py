@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenloom.graphs.model_check.signature import parameters_of
+from tokenloom.graphs.model_check.signature import is_stock, parameters_of
 from tokenloom.graphs.model_check.sizes import Lookups
 from tokenloom.graphs.model_check.trial import Trial
 from tokenloom.schemas.errors import OptionError
@@ -24,10 +24,24 @@ def side_inputs_of(settings: Mapping[str, Any]) -> list[str]:
 def side_inputs_fault(trial: Trial, names: list[str], batches: Iterable[Any]) -> str | None:
     """Each name costs two passes, whatever this rank's data is, so that the ranks of a sharded model stay in step."""
     ignored = [name for name, batch in _first_with(names, batches).items() if _is_ignored(trial, batch, name)]
-    if not ignored:
-        return None
+    return _ignoring(ignored) if ignored else None
+
+
+def watch_first_call(model: torch.nn.Module, names: list[str]) -> None:
+    """For a model that is called in the user's own way: a stock one must not be handed what it will ignore."""
+
+    def refuse(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        hook.remove()
+        if ignored := [name for name in names if name in kwargs and name not in parameters_of(model)]:
+            raise OptionError(_ignoring(ignored))
+
+    if names and is_stock(model):
+        hook = model.register_forward_pre_hook(refuse, with_kwargs=True)
+
+
+def _ignoring(names: list[str]) -> str:
     return (
-        f"The model's output does not depend on {' or '.join(map(repr, ignored))} in the batch, so it would train on "
+        f"The model's output does not depend on {' or '.join(map(repr, names))} in the batch, so it would train on "
         "the text alone. Use a model that reads that key, or add a step that puts its content where yours reads it."
     )
 
