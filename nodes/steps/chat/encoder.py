@@ -19,7 +19,7 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import IdleOptionError, OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat
 
-_MOST_SHAPES = 2048
+_MOST_SHAPES, _MOST_MESSAGES_IN_SHAPES = 2048, 1 << 17
 _AS_TEXT = "A message spells a token that opens or closes a turn. It stays text, so that it forges none."
 _ADD_A_STOP = (
     "Pass a chat_template with {{ eos_token }} after each answer, or add the template's closing tag to the tokenizer "
@@ -63,6 +63,7 @@ class ChatEncoder:
         self._escaped = self._spellings if self._escapes else Spellings(encoder, self._turn_tokens.all, placeholders)
         self.tokenize = SpanTokenizer(encoder, self._escaped).tokenize
         self._shapes: dict[Any, Shape] = {}
+        self._messages_in_shapes = 0
 
     def render(self, chat: Chat) -> Rendered:
         """Raises a RecordError rather than guess a span."""
@@ -89,15 +90,16 @@ class ChatEncoder:
             last = max([0, *(turn.message for turn in shape.turns)])
             since = max(since, last if chat.parts_at is None else min(last, chat.parts_at))
         if since or chat.muted:
-            turns = zip(spans, shape.turns, strict=True)
-            spans = [span for span, turn in turns if turn.message >= since and turn.message not in chat.muted]
+            turns, muted = zip(spans, shape.turns, strict=True), set(chat.muted)
+            spans = [span for span, turn in turns if turn.message >= since and turn.message not in muted]
         return Rendered(text, spans)
 
     def _with_all(self, chat: Chat, text: str, shape: Shape, plain: bool) -> Rendered:
         """All the text, or all after the prompt, but for the muted turns."""
         start = 0 if self.train_on == "all" else self._end_of_prompt(chat, text, shape, plain)
         turns = zip(self._spans(chat, text, shape, plain), shape.turns, strict=True) if chat.muted else ()
-        muted = [span for span, turn in turns if turn.message in chat.muted and span[1] > start]
+        numbers = set(chat.muted)
+        muted = [span for span, turn in turns if turn.message in numbers and span[1] > start]
         text, muted = self._stopped(chat, text, muted, False)
         if start and len(chat.messages) - 1 in chat.muted:
             return Rendered(text, [])
@@ -157,8 +159,9 @@ class ChatEncoder:
             outline = json.dumps(Skeleton(chat).messages, default=repr)
         key = outline, chat.tools is None, self.kept.get(DATE), chat.variables and repr(chat.variables)
         if (shape := self._shapes.get(key)) is None:
-            if len(self._shapes) >= _MOST_SHAPES:
-                self._shapes.clear()
+            if len(self._shapes) >= _MOST_SHAPES or self._messages_in_shapes >= _MOST_MESSAGES_IN_SHAPES:
+                self._shapes, self._messages_in_shapes = {}, 0
+            self._messages_in_shapes += len(chat.messages)
             skeleton = Skeleton(chat)
             marked = Chat(skeleton.messages, chat.tools and [ANY_TOOL], chat.variables)
             shape = self._shapes[key] = Shape(self.template, self._closers, marked, skeleton.slots)

@@ -17,6 +17,7 @@ from tokenloom.nodes.steps.chat.limits import Limits, within_limits
 from tokenloom.nodes.steps.chat.reader import Task
 from tokenloom.nodes.steps.chat.ready import has_ids, has_labels, ready_examples
 from tokenloom.nodes.steps.chat.record_fields import id_of
+from tokenloom.nodes.steps.chat.skeleton import too_many
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Rendered
 from tokenloom.nodes.steps.tokens.documents import documents_of
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
@@ -27,6 +28,8 @@ from tokenloom.schemas.records.chat import Chat
 
 Fields = dict[str, Any]
 Sides = Sequence[Rendered | Example]
+_MOST_SPLIT_MESSAGES = 100_000
+"""Each exchange repeats all those before it, so their sum grows with the square of a chat's length."""
 
 
 class _Encode(ChatNode[Out]):
@@ -113,15 +116,20 @@ class EncodeChats(_Encode[Documents]):
 
 def _exchanges(chat: Chat) -> list[Chat]:
     """For each user's turn after the prompt, the chat up to all that answers it, with what came before as prompt."""
-    roles = [message["role"] for message in chat.messages]
-    starts = [0]
-    for number, role in enumerate(roles):
-        if role == "user" and {"user", "assistant"} <= set(roles[starts[-1] : number]):
+    starts, roles = [0], set[str]()
+    for number, message in enumerate(chat.messages):
+        if message["role"] == "user" and {"user", "assistant"} <= roles:
             starts.append(number)
+            roles.clear()
+        roles.add(message["role"])
+    exchanges = [(start, end) for start, end in pairwise([*starts, len(chat.messages)]) if end > chat.since]
+    if (total := sum(end for _, end in exchanges)) > _MOST_SPLIT_MESSAGES:
+        raise too_many(
+            f"split_turns makes {total:,} messages of this chat, which is more than {_MOST_SPLIT_MESSAGES:,}"
+        )
     return [
         chat._replace(messages=chat.messages[:end], since=max(start, chat.since), repeats_earlier=True)
-        for start, end in pairwise([*starts, len(roles)])
-        if end > chat.since
+        for start, end in exchanges
     ]
 
 

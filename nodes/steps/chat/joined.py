@@ -1,6 +1,7 @@
 """The encoder for chat_template=False."""
 
 from collections.abc import Collection
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -23,11 +24,9 @@ class JoinedEncoder:
         self.tokenize = SpanTokenizer(encoder, self._spellings if self._escapes else None).tokenize
 
     def render(self, chat: Chat) -> Rendered:
-        text, spans = "", []
-        for message in chat.messages:
-            start, text = len(text), text + message["content"]
-            if message["role"] == "assistant":
-                spans.append((start, len(text)))
+        texts = [message["content"] for message in chat.messages]
+        text, places = "".join(texts), pairwise(accumulate(map(len, texts), initial=0))
+        spans = [span for span, message in zip(places, chat.messages, strict=True) if message["role"] == "assistant"]
         if self._spellings.occur_in(text):
             count("parsed/special_token_in_chat", not self._escapes)
             text = self._spellings.disguised(text) if self._escapes else text

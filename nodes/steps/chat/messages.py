@@ -192,7 +192,8 @@ def _add(messages: Messages, message: dict[str, Any], where: str) -> None:
         raise only_in_part(where)
     if goes_on and is_call and same_loss:
         # Calls that are written as messages of their own belong to one turn, with the words before them.
-        messages[-1] = message | before | {"tool_calls": [*before.get("tool_calls", ()), *calls]}
+        before.setdefault("tool_calls", []).extend(calls)
+        messages[-1] = message | before
     elif goes_on and not is_call and _only_thinks(before) and isinstance(words := message.get("content"), str):
         # ms-swift writes a thought and its answer as two messages, to mark each.
         if not same_loss:

@@ -13,6 +13,7 @@ from tokenloom.nodes.steps.chat.normalise import normalise
 from tokenloom.nodes.steps.chat.plain_text import as_they_are
 from tokenloom.nodes.steps.chat.record_fields import Conventions
 from tokenloom.nodes.steps.chat.roles import USUAL_ROLES, unknown_role
+from tokenloom.nodes.steps.chat.template import MANY_MESSAGES
 from tokenloom.nodes.steps.chat.text_only import MEDIA_FIELDS, refuse_other_parts, refuse_placeholders
 from tokenloom.nodes.steps.chat.unprinted import unprinted
 from tokenloom.schemas.errors import RecordError
@@ -54,6 +55,7 @@ class ChatReader:
             for number, chat in () if is_usual else enumerate(chats):
                 self._refuse_what_is_unclear(encoder, chat)
                 chats[number] = chat = encoder.dialect.adapted(chat)
+                encoder.template.refuse_if_slow(chat)
                 inner += unprinted(encoder.template, chat, self._is_quiet)
         if len(used) < len(record) or inner:
             used.update(name for name in _COPIES if name in record and chats and _repeats(record[name], chats[0]))
@@ -84,7 +86,7 @@ class ChatReader:
         return unnested({name: value for name, value in record.items() if name not in own} if own else record)
 
     def _is_usual(self, chat: Chat) -> bool:
-        """Whether it holds nothing to adapt, to report or to drop."""
+        """Whether it holds nothing to adapt, to report, to refuse or to drop."""
         for message in chat.messages:
             if (
                 len(message) != 2
@@ -94,7 +96,7 @@ class ChatReader:
                 return False
             if len(words := words.strip()) <= self._longest_blank and words in self._blanks:
                 return False
-        return not (chat.tools or chat.variables)
+        return not (chat.tools or chat.variables) and len(chat.messages) <= MANY_MESSAGES
 
     def _is_quiet(self, name: str) -> bool:
         """The marks that are left have been checked."""
@@ -118,7 +120,7 @@ class ChatReader:
         if isinstance(self._encoder, JoinedEncoder):
             return "answer" if answers and {*answers} <= {*blank} else None
         learnt = answers[-1:] if self._encoder.train_on in ("last", "after_prompt") else answers
-        if any(number in blank and number >= chat.since and number not in chat.muted for number in learnt):
+        if any(number >= chat.since for number in {*learnt} & {*blank} - {*chat.muted}):
             return "answer"
         return "question" if len({*blank, *answers}) == len(messages) > len(answers) else None
 

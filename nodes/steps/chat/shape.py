@@ -2,10 +2,10 @@
 
 import re
 from functools import cached_property
-from itertools import groupby
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from tokenloom.nodes.steps.chat.alike import Run, first_alike, runs_of
 from tokenloom.nodes.steps.chat.skeleton import MARK, REASONING, SPARE_MARK, Slot
 from tokenloom.nodes.steps.chat.template import Template
 from tokenloom.nodes.steps.tokens.spelt import any_of
@@ -73,18 +73,16 @@ class Shape:
 
     @cached_property
     def turns(self) -> list[Turn]:
+        runs = runs_of(self._chat.messages, self.slots)
+        alike = first_alike(runs, self._chat.messages, self.slots, self.frames)
+        probed = {run: (*self._header(run), len(self._closing(run))) for run in dict.fromkeys(alike)}
         turns: list[Turn] = []
-        for message, run in groupby(range(len(self.slots)), lambda mark: self.slots[mark].message):
-            if self._chat.messages[message]["role"] == "assistant":
-                marks = list(run)
-                first, last = marks[0], marks[-1]
-                # A turn that goes on after a tool's result has no second header.
-                resumes = any(turn.message == message for turn in turns)
-                previous_end, start = (len(self.frames[first]),) * 2 if resumes else self._header(message, first)
-                if turns and turns[-1].last == first - 1:
-                    start = max(start, len(turns[-1].closing))
-                opening, header = self.frames[first][start:], max(0, start - previous_end)
-                turns.append(Turn(message, first, last, opening, self._closing(last), header))
+        for (message, first, last, *_), like in zip(runs, alike, strict=True):
+            previous_end, start, end = probed[like]
+            if turns and turns[-1].last == first - 1:
+                start = max(start, len(turns[-1].closing))
+            opening, closing = self.frames[first][start:], self.frames[last + 1][:end]
+            turns.append(Turn(message, first, last, opening, closing, max(0, start - previous_end)))
         printed = {turn.message for turn in turns}
         for number, each in enumerate(self._chat.messages):
             if each["role"] == "assistant" and number not in printed:
@@ -99,9 +97,11 @@ class Shape:
             each.end() < len(closing) for each in self._closers.pattern.finditer(closing)
         )
 
-    def _header(self, message: int, first: int) -> tuple[int, int]:
+    def _header(self, run: Run) -> tuple[int, int]:
         """Where the header starts and ends in the frame before a turn. The model writes what follows the header."""
-        frame, mark = self.frames[first], self.marks[first - 1] if first else ""
+        message, frame, mark = run.message, self.frames[run.first], self.marks[run.first - 1] if run.first else ""
+        if run.resumes:  # A turn that goes on after a tool's result has no second header.
+            return len(frame), len(frame)
         earlier = self._chat.messages[:message]
         closed, prompted = (self._frame_after(mark, earlier, prompt) or "" for prompt in (False, True))
         start = len(_shared(frame, closed))
@@ -116,15 +116,14 @@ class Shape:
         # White space alone is no header: a Mistral model writes the space that starts its answer.
         return start, start if frame[start:end].isspace() else end
 
-    def _closing(self, last: int) -> str:
+    def _closing(self, run: Run) -> str:
         """The frame after a turn, up to its end-of-turn token. What would be there if the chat ended is the turn's."""
-        frame, in_call = self.frames[last + 1], self.slots[last].kind == "tool_calls"
-        latest = max(slot.message for slot in self.slots[: last + 1])
-        so_far = self._chat.messages[: latest + 1]
-        if in_call and Slot(latest, "content") in self.slots[last + 1 :]:
+        frame, in_call = self.frames[run.last + 1], self.slots[run.last].kind == "tool_calls"
+        so_far = self._chat.messages[: run.latest + 1]
+        if run.words_follow:
             # Gemma 4 prints a message's words after the results of its calls, so the model stops before them.
             so_far[-1] = so_far[-1] | {"content": ""}
-        alone = self._frame_after(self.marks[last], so_far)
+        alone = self._frame_after(self.marks[run.last], so_far)
         own, end = _shared(frame, alone or ""), 0
         for token in self._closers.pattern.finditer(frame):
             if token.start() > len(own) or (0 < end < token.start() and not in_call):
@@ -134,7 +133,7 @@ class Shape:
             if token.end() <= len(own):
                 end = token.end()
         if alone is None:
-            raise cannot_tell(f"the chat template shows no end for message {latest}")
+            raise cannot_tell(f"the chat template shows no end for message {run.latest}")
         return own.rstrip() if in_call else frame[:end]
 
     def _frame_after(self, mark: str, messages: list[dict[str, Any]], prompt: bool = False) -> str | None:

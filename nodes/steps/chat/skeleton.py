@@ -3,11 +3,13 @@
 import re
 from typing import Any, Literal, NamedTuple
 
+from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
 
 # Nine letters and digits pass unchanged through trimming, JSON and Mistral's check of call ids.
 MARK = re.compile("Qz7xM([0-9a-f]{4})")
 SPARE_MARK = "Qz7xMffff"
+_MOST_MARKS = 0xFFFF
 END_OF_THOUGHT = "</think>"
 _ARGUMENTS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
 ANY_TOOL = {"type": "function", "function": {"name": "f", "description": "f", "parameters": _ARGUMENTS}}
@@ -17,6 +19,16 @@ _NAME = re.compile("Qz7xN[0-9a-f]{4}")
 _NAMES = ("name", "id", "tool_call_id")
 
 Kind = Literal["content", "reasoning", "tool_calls"]
+
+
+def too_many(problem: str) -> RecordError:
+    remedy = 'Cut it into shorter chats, or pass on_error="skip" or a filter to leave it out.'
+    return RecordError(problem, remedy, kind="too_many_turns")
+
+
+def refuse_past_the_marks(needed: int) -> None:
+    if needed > _MOST_MARKS:
+        raise too_many(f"the chat has more than {_MOST_MARKS:,} texts and calls, or as many names and ids")
 
 
 class Slot(NamedTuple):
@@ -38,13 +50,14 @@ class Skeleton:
             named = self._renamed(message)
             self.messages.append(self._marked(named))
             hollow.append(self.messages[-1] if message["role"] == "assistant" else named)
+        refuse_past_the_marks(max(len(self.slots), len(self._names)))
+        self._real_names = {stand_in: name for name, stand_in in self._names.items()}
         self.hollow = chat._replace(messages=hollow)
         """The chat with marks in the assistant's turns alone."""
 
     def with_names(self, text: str) -> str:
         """Puts back the names and ids of calls, which a template may repeat outside the assistant's turn."""
-        names = {stand_in: name for name, stand_in in self._names.items()}
-        return _NAME.sub(lambda found: names.get(found[0], found[0]), text)
+        return _NAME.sub(lambda found: self._real_names.get(found[0], found[0]), text)
 
     def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
         names = [key for key in _NAMES if fields.get(key) and isinstance(fields[key], str)]

@@ -10,11 +10,14 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.runtime import Context
 
 from tokenloom.nodes.core.digests import digest
-from tokenloom.nodes.steps.chat.skeleton import REASONING
+from tokenloom.nodes.steps.chat.loop_steps import takes_more_steps
+from tokenloom.nodes.steps.chat.skeleton import REASONING, refuse_past_the_marks, too_many
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat
 
 DATE = "chat_date"
+MANY_MESSAGES, _MOST_LOOP_STEPS = 512, 500_000
+"""Up to the first, even a loop over the messages inside another stays below the second."""
 _ANY_DAY = date(2024, 7, 26)
 """The one that Llama 3.1's template prints."""
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -80,6 +83,19 @@ class Template:
             return self.render(chat, prompt)
         except RecordError:
             return ""
+
+    def refuse_if_slow(self, chat: Chat) -> None:
+        if len(chat.messages) <= MANY_MESSAGES:
+            return
+        refuse_past_the_marks(len(chat.messages))
+        source, compiled = _on_date(self._sources[chat.tools is not None], self.kept.get(DATE))
+        messages = list(map(_in_parts, chat.messages)) if self._wraps_strings else self.readable(chat).messages
+        given = {"messages": messages, "tools": chat.tools or self._tools, "add_generation_prompt": False}
+        variables = self._names | self._own_variables(chat.variables or {}) | given
+        if takes_more_steps(_MOST_LOOP_STEPS, compiled.environment, source, variables):
+            raise too_many(
+                f"the chat template's loops take more than {_MOST_LOOP_STEPS:,} steps for {len(messages):,} messages"
+            )
 
     def readable(self, chat: Chat) -> Chat:
         """Joins content parts for a template that expects strings, and would print a list's repr or nothing."""
