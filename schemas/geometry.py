@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 KIB, MIB = 1 << 10, 1 << 20
+NO_LIMIT = 1 << 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +85,11 @@ class Geometry:
     indices_at_once: PositiveInt = 4096
     largest_sorted_permutation: PositiveInt = 4096
 
+    long_row_tokens: PositiveInt = NO_LIMIT
+    """The windows of best fit and of lengths hold about as many tokens as they would in rows of at most this length."""
     best_fit_rows: PositiveInt = 384
     """In a window. Each leaves about one row part empty, and a resume tokenizes one again."""
+    fewest_best_fit_rows: PositiveInt = 16
     length_window_rows: PositiveInt = 4096
     length_chunk_rows: PositiveInt = 64
     cut_rows_bytes_per_token: PositiveInt = 64
@@ -96,6 +100,12 @@ class Geometry:
     def dividing_the_window(self, lanes: int) -> int:
         return min(lanes, self.window_lanes)
 
+    def best_fit_tokens(self, seq_len: int) -> int:
+        bound = max(self.best_fit_rows * self.long_row_tokens, self.fewest_best_fit_rows * seq_len)
+        return min(self.best_fit_rows * seq_len, bound)
 
-GEOMETRY = Geometry(sizes_in_tokens=True, holdout_by_path=False, cuts_by_token_header=True, holds_out_once=True)
+
+GEOMETRY = Geometry(
+    sizes_in_tokens=True, holdout_by_path=False, cuts_by_token_header=True, holds_out_once=True, long_row_tokens=16_384
+)
 """That of a new run."""

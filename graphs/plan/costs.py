@@ -37,7 +37,7 @@ def memory_bytes(maker: LaneMaker, expansions: Mapping[str, float]) -> float:
         share = source.size * expansion / fit.shares[name]
         each = _BLOCKS_HELD * min(share, buffers.block_bytes)
         if any(step.node is BestFitPack for step in chains.routes[name].steps):
-            each += min(2 * share, 8 * maker.budget.row_tokens * chains.geometry.best_fit_rows)
+            each += min(2 * share, 8 * chains.geometry.best_fit_tokens(maker.budget.row_tokens))
         if not (source.indexed or chains.fetches_late(source)):
             each += _WINDOW_OVERHEAD * min(share, buffers.window) * chains.options.shuffle
             if share > buffers.window or not chains.options.shuffle:

@@ -39,7 +39,7 @@ class BestFitPack(Packer):
         shuffle: bool = True,
         geometry: Geometry = GEOMETRY,
     ) -> None:
-        super().__init__(source, seq_len * geometry.best_fit_rows)
+        super().__init__(source, geometry.best_fit_tokens(seq_len))
         self._seq_len, self._key = seq_len, key if shuffle else None
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:

@@ -23,6 +23,17 @@ class GroupByLength(ShuffleRows):
     ) -> None:
         super().__init__(source, geometry.length_window_rows, key)
         self._chunk, self.within_epoch = geometry.length_chunk_rows, len(sources) <= 1
+        self._long_row = geometry.long_row_tokens
+
+    def size(self, item: Row) -> int:
+        """A long row takes the place of several."""
+        return -(-item.tokens // self._long_row) or 1
+
+    def cut(self, items: list[Row], skip: int, last: bool) -> tuple[list[Row], int]:
+        if not last and len(items) < self.wanted:
+            # Long rows have closed the window early. A short chunk would shift all later ones off the batches' edges.
+            items = items[: len(items) - len(items) % self._chunk] or items
+        return super().cut(items, skip, last)[0], sum(map(self.size, items))
 
     def order(self, rows: list[Row], key: int) -> list[Row]:
         rows = sorted(rows, key=lambda row: -row.tokens)
