@@ -13,21 +13,25 @@ from contextlib import suppress
 from hashlib import sha1
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import xxhash
 from helpers import check_resume, sentences, take, tokenizer, write_jsonl
 from reading import positions, read, read_skipping, source_of
+from torchdata.nodes import IterableWrapper
 from writers import write_arrow, write_bytes, write_mds, write_megatron, write_parquet
 
 from tokenloom import graphs
 from tokenloom.nodes.io.formats import json_members
 from tokenloom.nodes.io.read import delimited
 from tokenloom.nodes.io.read.leases import kept_whole
+from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.tasks.focused import held
 from tokenloom.schemas.errors import FileError, ReadError, RecordError, StateError
+from tokenloom.schemas.items import RawRecords
 
 IDS = [{"input_ids": [1]}, {"input_ids": [2] * 600}, {"input_ids": [3]}]
 TEXTS = [{"text": text} for text in sentences(40)]
@@ -72,6 +76,41 @@ def test_long_records_of_many_lines_are_read_whole(tmp_path):
     assert read(plain, text_unit="file") == [{"text": f"{text} \n{text}\nb"}]
     with pytest.raises(FileError, match="line 2: the row's quotes"):
         read(write_bytes(tmp_path / "b.csv", f'text\n"{text}'.encode()))
+
+
+def test_a_row_of_too_many_values(tmp_path):
+    many = "," * 100_000
+    table = write_bytes(tmp_path / "a.csv", f'text,n\n"{many}",1\n{many}\n"a\n{many}""{many}",2\n'.encode())
+    with pytest.raises(RecordError, match="line 3: the row has more than 100,000 values"):
+        read(table)
+    kept = [{"text": many, "n": "1"}, {"text": f'a\n{many}"{many}', "n": "2"}]
+    assert read_skipping(table) == (kept, {"skipped/broken_csv": 1})
+    for line, text in (1, f"text{many}\na\n"), (2, f'text\n{many}"a\nb"\n'), (2, f'text\n"a\nb"{many}\n'):
+        with pytest.raises(FileError, match=f"line {line}: the row has more"):
+            read_skipping(write_bytes(table, text.encode()))
+
+
+def test_small_records_leave_a_shuffle_window_as_they_came(tmp_path):
+    file = source_of(write_bytes(tmp_path / "a.txt", b"a")).files[0]
+    blocks = [[b"{}"], [{"a": "\ud800", "b": 1 << 70, "c": None, "d": True}], [{"ids": np.arange(1)}], [{"a": [1]}]]
+    raw = [RawRecords(values, [(file, number << 31)], [4]) for number, values in enumerate(blocks)]
+    (block,) = Shuffle(IterableWrapper(raw), 1000)
+    found = {position >> 31: [value] for value, (_, position) in zip(block.values, block.origins, strict=True)}
+    assert repr([found[number] for number in range(4)]) == repr(blocks)
+
+
+def test_tiny_lines_resume_where_a_chunk_holds_more_than_are_cut_at_once(tmp_path, monkeypatch):
+    def make():
+        return Interleave(source_of(path, block_bytes=40))
+
+    path = write_bytes(tmp_path / "a.txt", b"".join(b"%d\n" % number for number in range(100)))
+    blocks, node = [block.values for block in make()], make()
+    for _ in range(5):
+        next(node)
+    monkeypatch.setattr(delimited, "_MOST_WAITING", 15)
+    (resumed := make()).reset(node.state_dict())
+    assert [block.values for block in resumed] == blocks[5:]
+    check_resume(make)
 
 
 def test_a_record_is_not_skipped_for_ever(tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ from pyarrow import feather
 from reading import read_skipping, source_of
 from writers import write_arrow, write_bytes, write_mds, write_megatron, write_parquet
 
+from tokenloom.nodes.io.records.shuffle import Shuffle
+from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.records import records_of
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import DataError, FileError, RecordError
@@ -84,6 +86,21 @@ def growing_inputs(folder):
             raise AssertionError(f"{name} was read")
 
 
+def tiny_values(folder):
+    """As Python's objects they would take many times their bytes."""
+    for suffix in "txt", "csv":
+        (files := folder / suffix).mkdir()
+        for number in range(16):
+            (files / f"{number}.{suffix}.zst").write_bytes(repeating(b"text\n", b"abc\n" * (MB // 4), 64))
+        with at_most(56):
+            source = source_of(files, shuffle=True, block_bytes=MB // 16)
+            assert next(Shuffle(Interleave(source), 16 * MB)).values[0] == {"text": "abc"}
+
+    (folder / "commas.csv.zst").write_bytes(repeating(b"text\n", b"," * MB, 30) + zstandard.compress(b"\na\n"))
+    with at_most(150):
+        assert read_skipping(folder / "commas.csv.zst") == ([{"text": "a"}], {"skipped/broken_csv": 1})
+
+
 def repeating(start, part, times):
     return zstandard.compress(start) + zstandard.compress(part) * times
 
@@ -140,6 +157,7 @@ def damaged_inputs(folder, rounds):
 
 
 if __name__ == "__main__":
+    tiny_values(Path(sys.argv[1]))
     large_inputs(Path(sys.argv[1]))
     growing_inputs(Path(sys.argv[1]))
     damaged_inputs(Path(sys.argv[1]), rounds=int(sys.argv[2]))

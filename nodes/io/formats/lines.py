@@ -1,5 +1,7 @@
 """What the formats with a record on each line share."""
 
+from functools import cached_property
+
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.formats.base import Format, byte_ranges
@@ -34,22 +36,32 @@ class LineFormat(Format):
 class _LineFinder:
     """Counts the lines before a byte, for messages, and remembers what it counted."""
 
-    _STRIDE = 4 * MIB
+    _STRIDE, _AHEAD = 4 * MIB, 16 << 10
     _REACH = 2 * GIB
 
     def __init__(self, file: DataFile, options: ReadOptions) -> None:
         self._file, self._options = file, options
         self._line_at_stride = {0: 1}
+        self._recent = 0, 1, b""
+        """A byte, its line and what follows it, since bad records often come together."""
 
     def __call__(self, byte: int) -> int | None:
         if byte > self._REACH:
             return None
-        known, start = self._line_at_stride, byte - byte % self._STRIDE
-        for at in range(0, start, self._STRIDE):
-            if at + self._STRIDE not in known:
-                known[at + self._STRIDE] = known[at] + self._newlines(at, at + self._STRIDE)
-        return known[start] + self._newlines(start, byte)
+        at, line, ahead = self._recent
+        if not at <= byte <= at + len(ahead):
+            known, start = self._line_at_stride, byte - byte % self._STRIDE
+            for at in range(0, start, self._STRIDE):
+                if at + self._STRIDE not in known:
+                    known[at + self._STRIDE] = known[at] + self._read(at, at + self._STRIDE).count(self._end)
+            data = self._read(start, byte + self._AHEAD)
+            at, line, ahead = byte, known[start] + data.count(self._end, 0, byte - start), data[byte - start :]
+            self._recent = at, line, ahead
+        return line + ahead.count(self._end, 0, byte - at)
 
-    def _newlines(self, start: int, stop: int) -> int:
-        end = b"\r" if start_of(self._file, self._options).ends_lines_in_cr else b"\n"
-        return read_range(self._file, start, stop, self._options).count(end) if stop > start else 0
+    @cached_property
+    def _end(self) -> bytes:
+        return b"\r" if start_of(self._file, self._options).ends_lines_in_cr else b"\n"
+
+    def _read(self, start: int, stop: int) -> bytes:
+        return read_range(self._file, start, min(stop, self._file.size), self._options)

@@ -1,6 +1,7 @@
 """CSV and TSV, with a header and the usual quoting. Every value is a string."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.formats.base import Format
 from tokenloom.nodes.io.formats.separated_header import Preamble, as_needed, is_spaced, preamble_of, separator_in
+from tokenloom.nodes.io.formats.separated_width import MOST_COLUMNS, RowWidth
 from tokenloom.nodes.io.read.blocks import Blocks, Record, in_blocks
 from tokenloom.nodes.io.read.faults import not_utf8, of_the_file
 from tokenloom.nodes.io.read.numbered_lines import LONG_RECORD, NumberedLines
@@ -72,7 +74,7 @@ def _names(file: DataFile, lines: NumberedLines, dialect: _Dialect, header: byte
     if isinstance(row, RecordError):
         raise of_the_file(row).at(file, lines.first_line)
     names = [name.strip() for name in row]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
         problem = f'the header names the column "{twice[0]:.80}" twice'
         raise FileError(problem, "Rename one.", kind="broken_csv").at(file, lines.first_line)
     return names
@@ -116,13 +118,24 @@ def _lone_quote_in(lines: bytes) -> int:
 def _rows(file: DataFile, lines: NumberedLines, dialect: _Dialect, *taken: bytes) -> Iterator[list[str] | RecordError]:
     """The rows of some lines already taken, and then of the rest."""
     faults: list[RecordError] = []
+    width = RowWidth(*dialect)
 
     def decode(line: bytes) -> str:
         try:
-            return line.decode()
+            text = line.decode()
         except UnicodeDecodeError as error:
             faults.append(not_utf8(error))
-            return line.decode(errors="replace")
+            text = line.decode(errors="replace")
+        if lines.record_size > LONG_RECORD:
+            # Lines above a header count toward its size.
+            goes_on = line is not taken[0] if taken else lines.line - lines.first_line > 1
+            if width.is_too_wide(lines.first_line, text, goes_on):
+                fault = RecordError(f"the row has more than {MOST_COLUMNS:,} values", _QUOTING, kind="broken_csv")
+                if goes_on or text.count('"') % 2:  # Its end is not known.
+                    raise of_the_file(fault).at(file, lines.first_line)
+                faults.append(fault)
+                return "\n"
+        return text
 
     reader = csv.reader(
         map(decode, chain(taken, _quickly(lines))),

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import repeat
+from typing import Any
 
 from torchdata.nodes import BaseNode
 
@@ -36,7 +38,11 @@ class DecodeLines(Stage[RawRecords, RawRecords]):
     def next(self) -> RawRecords:
         while True:
             lines = self.pull()
-            values = [_record(line.rstrip(b"\r\n")) for line in lines.values]
+            stripped = list(map(bytes.rstrip, lines.values, repeat(b"\r\n")))
+            try:
+                values: list[Any] = [{"text": text} for text in map(bytes.decode, stripped)]
+            except UnicodeDecodeError:
+                values = list(map(_record, stripped))
             if (block := without_faults(RawRecords(values, lines.origins, lines.sizes))).values:
                 return self.checked(block)
 

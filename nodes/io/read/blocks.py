@@ -75,8 +75,8 @@ def in_blocks(file: DataFile, records: Iterable[Record], block_bytes: int) -> It
             block.sizes.append(size)
             held += size
             if held >= block_bytes:
-                yield block, cursor
-                block, held = RawRecords([], [], []), 0
+                yield _moved(block), cursor
+                held = 0
     except Exception as error:  # At exit this clause still runs, when the module's own names may be gone.
         if not isinstance(error, FileError | MemoryError):
             raise
@@ -85,3 +85,10 @@ def in_blocks(file: DataFile, records: Iterable[Record], block_bytes: int) -> It
         yield block, cursor
     if damage:
         raise damage.at(file)
+
+
+def _moved(block: RawRecords) -> RawRecords:
+    """Leaves it empty, so that a file that waits for its next turn holds none of the records that it gave."""
+    moved = RawRecords(block.values, block.origins, block.sizes)
+    block.values, block.origins, block.sizes = [], [], []
+    return moved

@@ -1,5 +1,7 @@
 """Splitting bytes into records that each end, or start, with a delimiter, a block at a time."""
 
+from typing import cast
+
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ledger import reject
@@ -14,6 +16,8 @@ from tokenloom.schemas.options.common import MIB
 
 _MOST_DISCARDED = 512 * MIB
 """How much further a record that is too large is followed, to skip it."""
+_MOST_WAITING = 4096
+"""Records that are cut ahead of their turn. As objects, tiny ones take thirty times their bytes in each open file."""
 
 
 class Delimited(Window[Chunk, RawRecords]):
@@ -73,7 +77,9 @@ class Delimited(Window[Chunk, RawRecords]):
 
     def next(self) -> RawRecords:
         try:
-            return super().next()
+            block = super().next()
+            cast(list[RawRecords | None], self._outputs)[self._served - 1] = None
+            return block
         except StopIteration:
             if self._truncation is None:
                 raise
@@ -98,7 +104,8 @@ class Delimited(Window[Chunk, RawRecords]):
             if self._discarded > max(_MOST_DISCARDED, self.limit):
                 raise of_the_file(record_too_large(self.limit, f"Its end is not in sight. {self.remedy}")).at(file)
         blocks: list[RawRecords] = []
-        while used < len(data) and self.more_follows() and not self.mark["discard"]:
+        records = 0
+        while used < len(data) and self.more_follows() and not self.mark["discard"] and records < _MOST_WAITING:
             span = self.wanted if self._stop is None else min(self.wanted, self._stop - self.mark["byte"])
             end = self._end_after(data, used + (span - 1) // width * width)
             if not end and last:
@@ -113,7 +120,7 @@ class Delimited(Window[Chunk, RawRecords]):
                 block = block.take([i for i in range(len(block.values)) if self._fits(block, i)])
             self._advance(end - used, lines - endless, discard=endless)
             blocks += [block] if block.values else []
-            used = end
+            used, records = end, records + len(block.values)
         return blocks, used
 
     def _end_after(self, data: bytes, at: int) -> int:

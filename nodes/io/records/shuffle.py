@@ -17,6 +17,9 @@ from tokenloom.nodes.io.records.waiting import Waiting
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import RawRecords, offsets_of
 
+_BLOCKS_AT_ONCE = 8
+"""In a checksum, which copies their places."""
+
 
 class _Blocks(Sequence[RawRecords]):
     """A window's outputs, each made when it is wanted."""
@@ -70,17 +73,21 @@ class Shuffle(Window[Any, RawRecords]):
 
     def checks(self, items: list[Waiting]) -> State:
         """Of which records the window holds, and not of their content: the packers check that."""
-        places = joined([column for item in items for column in (item.positions, item.sizes)])
-        return super().checks(items) | {"records": crc32(places.data)}
+        digest = 0
+        for at in range(0, len(items), _BLOCKS_AT_ONCE):
+            columns = [column for item in items[at : at + _BLOCKS_AT_ONCE] for column in (item.positions, item.sizes)]
+            digest = crc32(joined(columns, np.int64).data, digest)
+        return super().checks(items) | {"records": digest}
 
     def part_in(self, outputs: int) -> float:
         return self._parts[outputs]
 
     def cut(self, items: list[Waiting], skip: int, last: bool) -> tuple[_Blocks, int]:
-        window = Waiting.join(items)
-        order = permutation(key_of(self._key, window.epoch, self.mark), len(window.sizes))
+        order = permutation(key_of(self._key, items[0].epoch, self.mark), sum(len(item.sizes) for item in items))
         self.mark += 1
-        starts = offsets_of(window.sizes[order] + self._overhead)
+        starts = offsets_of(joined([item.sizes for item in items], np.int64)[order] + self._overhead)
         edges = np.unique(np.searchsorted(starts, [*range(0, starts[-1], self.block_bytes), starts[-1]]))
         self._parts: list[float] = (starts[edges] / max(1, starts[-1])).tolist()
-        return _Blocks(window, [order[a:b] for a, b in pairwise(edges)]), int(starts[-1])
+        used = int(starts[-1])
+        del starts  # The records are held twice while they are joined.
+        return _Blocks(Waiting.join(items), [order[a:b] for a, b in pairwise(edges)]), used
