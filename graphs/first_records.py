@@ -8,8 +8,9 @@ from torchdata.nodes import IterableWrapper
 
 from tokenloom.graphs.blueprint import Blueprint
 from tokenloom.graphs.chains import Chains
-from tokenloom.nodes.core.ledger import uncounted
+from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.io.records.each import each_record
+from tokenloom.nodes.io.sources.faults_met import MOST_WHILE_READING, NoteFaults
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.records import records_of
@@ -63,7 +64,7 @@ def _first(method: str, source: Source[Any], chains: Chains) -> list[tuple[Any, 
     raw: Any = IterableWrapper(islice(_small_blocks(source), _MOST_PARTS))
     raw.gives = Places if source.indexed else RawRecords
     try:
-        with uncounted(silent=True):
+        with Ledger(NoteFaults(MOST_WHILE_READING)):
             for block in chains.joined(records_of(source, raw), route.on_records, source):
                 answered = each_record(block, ask)
                 answers += [pair for pair in zip(answered.values, answered.origins, strict=True) if pair[0] != ""]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import fsum
 from statistics import fmean, pvariance
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torchdata.nodes import BaseNode, IterableWrapper
@@ -19,7 +19,8 @@ from tokenloom.graphs.chains import Chains
 from tokenloom.nodes.core.background import at_once
 from tokenloom.nodes.core.causes import no_rows
 from tokenloom.nodes.core.keys import key_of, uniform
-from tokenloom.nodes.core.ledger import uncounted
+from tokenloom.nodes.core.ledger import Ledger
+from tokenloom.nodes.io.sources.faults_met import MOST_WHILE_READING, FaultsMet, NoteFaults
 from tokenloom.nodes.io.sources.gauge import two_guesses_of_units
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
@@ -27,7 +28,7 @@ from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.sources.whole import node_of
 from tokenloom.nodes.io.storage.ranges import pieces_of
 from tokenloom.nodes.steps.pack.concat import ConcatPack
-from tokenloom.schemas.errors import DataError, FileError
+from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.files import Place, Split
 from tokenloom.schemas.items import Documents, Places, RawRecords
 from tokenloom.schemas.options.common import MIB, Options
@@ -40,6 +41,8 @@ _BYTES_FOR_A_SPLIT, _BLOCK_BYTES = 64 << 10, 8 << 10
 _SPLITS_AT_ONCE, _MOST_SPLITS = 16, 256
 _ROWS_IN_A_BLOCK = 16
 _BYTES_IN_A_TOKEN = 4
+_LEAST_RECORD_BYTES = 64
+"""A record takes up at least so much of a split's sample, so that very short ones cannot make it slow."""
 Guesses = tuple[float, float]
 """Of one figure, from different parts of a sample. Their distance shows how much is chance."""
 
@@ -56,11 +59,18 @@ class _Piece:
     """The bytes of all its records."""
     tokens: list[int] = field(default_factory=list)
     """In each block."""
+    cost: int = 0
+    """How much of the sample its blocks take up."""
+    faults: NoteFaults = field(default_factory=lambda: NoteFaults(MOST_WHILE_READING))
+    """The bad records that the reader left out."""
+    failure: DataError | None = None
+    """Why it tells nothing of the source's size."""
 
     def add(self, block: RawRecords | Places, size: int, part_used: float) -> None:
         if sum(self.sizes) <= part_used * self.read:
             self.blocks.append(block)
             self.sizes.append(size)
+            self.cost += _cost(block, size)
         self.read += size
         self.whole = self.read, self.read
 
@@ -84,6 +94,10 @@ class _Piece:
         return first, second
 
 
+def _cost(block: RawRecords | Places, size: int) -> int:
+    return max(size, _LEAST_RECORD_BYTES * len(block.origins))
+
+
 def size_of(chains: Chains, source: Source[Options], row_tokens: int) -> SourceSize:
     """A source that is no larger than its sample is counted exactly. Bad records and files are left to the run."""
     try:
@@ -93,27 +107,45 @@ def size_of(chains: Chains, source: Source[Options], row_tokens: int) -> SourceS
 
 
 def sampled_size(chains: Chains, source: Source[Options], row_tokens: int) -> SourceSize:
-    """It raises the reason if the sample gives no row."""
+    """It raises the reason if the sample gives no row. Either way it leaves the source its `faults_met`."""
     sample_bytes = max(_LEAST_SAMPLE_BYTES, SAMPLE_BYTES // len(chains.sources))
-    with uncounted(silent=True) as ledger:
-        if chains.fetches_late(source):
-            rows = source.rows_used
-            return SourceSize(tokens=rows * (chains.routes[source.name].record_tokens or 1), rows=rows, exact=True)
-        by_split = {} if source.indexed else _read_splits(source, sample_bytes)
-        pieces = [_read_index(source, sample_bytes)] if source.indexed else list(by_split.values())
-        rows, tokens = _make_rows(chains, source, pieces)
+    source.faults_met = met = FaultsMet()
+    read: dict[int, _Piece] = {}
+    try:
+        with Ledger(in_steps := NoteFaults()) as ledger:
+            if chains.fetches_late(source):
+                rows, each = source.rows_used, chains.routes[source.name].record_tokens or 1
+                return SourceSize(tokens=rows * each, rows=rows, exact=True)
+            read = {0: _read_index(source, sample_bytes)} if source.indexed else _read_splits(source, sample_bytes)
+            usable = {number: piece for number, piece in read.items() if not piece.failure}
+            pieces = list(usable.values())
+            rows, tokens = _make_rows(chains, source, pieces)
+    finally:
+        failures = [piece.failure for piece in read.values() if piece.failure]
+        noted = [in_steps, *(piece.faults for piece in read.values())]
+        met.first = sorted([*failures, *(error for one in noted for error in one.first)], key=_place_of)
+        met.in_source = met.count = sum(one.count for one in noted)
     if not tokens:
-        raise no_rows(f"The sample of source {source.name!r}", ledger.counts)
+        raise (
+            failures[0] if failures and not pieces else no_rows(f"The sample of source {source.name!r}", ledger.counts)
+        )
     # Rows may hold fewer tokens than their documents, or more.
     scale = tokens / sum(sum(piece.tokens) for piece in pieces)
     if source.indexed:
         size = SourceSize(tokens=tokens * pieces[0].whole[0] / sum(pieces[0].sizes), exact=pieces[0].is_exact)
     else:
-        size = _size_of_splits(source, by_split, scale)
+        size = _size_of_splits(source, usable, scale)
+    part_used = sum(sum(piece.sizes) for piece in pieces) / max(1, sum(piece.read for piece in pieces))
+    among_used = in_steps.count + (met.count - in_steps.count) * part_used
+    met.in_source = max(met.count, round(among_used * size.tokens / tokens))
     steps = chains.routes[source.name].steps
     if not row_tokens or not (chains.mix_by == "tokens" or any(issubclass(step.node, ConcatPack) for step in steps)):
         size.rows = size.tokens * rows / tokens
     return size
+
+
+def _place_of(error: DataError) -> tuple[str, int]:
+    return error.file or "", error.position or 0
 
 
 def tokens_by_split(source: Source[Any], size: SourceSize) -> list[float]:
@@ -166,44 +198,47 @@ def _read_splits(source: Source[Options], sample_bytes: int) -> dict[int, _Piece
     numbers = np.argsort(drawn, kind="stable")[:_MOST_SPLITS].tolist()
     enough = min(len(numbers), max(_SPLITS_AT_ONCE, sample_bytes // _BYTES_FOR_A_SPLIT))
 
-    def read(number: int) -> _Piece | FileError:
+    def read(number: int) -> _Piece:
         wanted = max(sample_bytes // enough, sample_bytes * int(source.split_sizes[number]) // source.size)
         return _read_split(source, source.splits[number], wanted)
 
-    found: dict[int, _Piece | FileError] = {}
-    pieces: dict[int, _Piece] = {}
+    found: dict[int, _Piece] = {}
     for start in range(0, len(numbers), _SPLITS_AT_ONCE):
         own = numbers[start : start + _SPLITS_AT_ONCE]
         found.update(zip(own, (at_once if pieces_of(source.splits[own[0]].file) else map)(read, own), strict=True))
-        pieces = {number: each for number, each in found.items() if isinstance(each, _Piece)}
-        used = sum(sum(piece.sizes) for piece in pieces.values())
+        used = sum(piece.cost for piece in found.values() if not piece.failure)
         if used > sample_bytes * (0.5 if len(found) >= enough and source.size > sample_bytes else 2):
             break
-    for fault in () if pieces else found.values():
-        raise cast(FileError, fault)
-    return pieces
+        if sum(piece.faults.count for piece in found.values()) >= _SPLITS_AT_ONCE * MOST_WHILE_READING:
+            break
+    return found
 
 
-def _read_split(source: Source[Options], split: Split, wanted: int) -> _Piece | FileError:
+def _read_split(source: Source[Options], split: Split, wanted: int) -> _Piece:
+    cost = records = 0
     most, file = wanted * _READ_FOR_EACH_USED, split.file
     piece, blocks, marks = _Piece(), Interleave(source.part(split), turn_bytes=_BLOCK_BYTES), []
     try:
-        with uncounted(silent=True):
+        with Ledger(piece.faults):
             units = [each * (split.stop - split.start) / file.size for each in two_guesses_of_units(file, source, most)]
             part_used = wanted / min(most, max(split.stop - split.start, units[0]))
             for block in blocks:
-                piece.add(block, sum(block.sizes), part_used)
-                marks.append((blocks.units_read, piece.read))
-                if (piece.read > most or sum(piece.sizes) > 2 * wanted) and len(marks) > 2:
+                piece.add(block, size := sum(block.sizes), part_used)
+                cost, records = cost + _cost(block, size), records + len(block.sizes)
+                # The reader does not say how large the bad records were, so they are taken to be like the rest.
+                marks.append((blocks.units_read * (1 + piece.faults.count / records), piece.read))
+                is_enough = cost > most or piece.cost > 2 * wanted or 2 * piece.faults.count > MOST_WHILE_READING
+                if is_enough and len(marks) > 2:
                     break
             else:
                 return piece
-    except FileError as error:
-        return error
+    except DataError as error:
+        piece.failure = error
+        return piece
     # The first block is left out, since what came before it may have been held out.
     ends = marks[0], marks[len(marks) // 2], marks[-1]
     first, second = (
-        piece.read + max(0, guess - blocks.units_read) * (stop[1] - start[1]) / max(1, stop[0] - start[0])
+        piece.read + max(0, guess - marks[-1][0]) * (stop[1] - start[1]) / max(1, stop[0] - start[0])
         for guess, start, stop in zip(units, ends, ends[1:], strict=False)
     )
     piece.whole = first, second

@@ -16,7 +16,7 @@ from writers import write_mds
 from tokenloom import graphs
 from tokenloom.graphs import sample
 from tokenloom.graphs.plan.course import sizes_of
-from tokenloom.schemas import DataError
+from tokenloom.schemas import DataError, FileError, RecordError
 from tokenloom.tools.cli import main
 from tokenloom.tools.validate import validate
 
@@ -102,6 +102,56 @@ def test_a_sample_is_within_five_percent(tmp_path, monkeypatch, form):
 def test_a_source_without_rows_is_named(tmp_path):
     with pytest.raises(DataError, match=r"source 'data'.*too_short"):
         pretrain(source(tmp_path, "a", 9)["data"], min_length=99).plan()
+
+
+def three_of_four_bad(path, times):
+    if path.suffix == ".csv":
+        path.write_text("text,n\n" + "a,1\nbbb\nc,,\nddd\n" * times)
+    else:
+        path.write_text('{"text": "a stone"}\n{"text": 1}\n{broken\n{}\n' * times)
+    return partial(pretrain, path, tokenizer=tokenizer(), repeat=False, shuffle=False)
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.jsonl", 2), ("a.csv", 3)])
+def test_bad_records_do_to_a_plan_what_they_do_to_the_run(tmp_path, capsys, name, line):
+    make = three_of_four_bad(tmp_path / name, 10)
+    for options in {}, {"on_error": "skip", "max_errors": 29}:
+        with pytest.raises(RecordError):
+            take(make(**options))
+        with pytest.raises(RecordError, match=f"{name}, line {line}: .*{'max_errors=29' * bool(options)}"):
+            make(**options).plan()
+    loader, met = make(on_error="skip", max_errors=30), []
+    assert "about 30 bad records" in loader.plan()["warnings"][0]
+    assert take(loader) and make(on_error=met.append).plan() and len(met) == 30
+    assert main(["plan", "pretrain", str(tmp_path / name), "--tokenizer", str(VECTORS / "tokenizer"), "--seq-len", "8"])
+    assert f"line {line}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_bad_records_beyond_the_sample_count_toward_max_errors(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1 << 17)
+    make = partial(three_of_four_bad(tmp_path / name, 100_000), on_error="skip", max_errors=100_000)
+    with pytest.raises(RecordError, match=r"about (2[89]|3[01])\d,\d{3} bad records.*max_errors=100000"):
+        make().plan()
+    if name == "a.jsonl":  # A short run meets few of them.
+        assert make(max_tokens=1600).plan()["warnings"]
+
+
+def test_a_damaged_file_among_others_fails_a_plan_that_skips_records(tmp_path):
+    source(tmp_path, "a", 50)
+    path = source(tmp_path, "b", 50)["data"]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(FileError, match=r"b\.jsonl\.zst"):
+        pretrain(tmp_path, on_error="skip").plan()
+
+
+def test_a_sample_of_tiny_records_is_bounded_in_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1 << 18)
+    (tmp_path / "a.txt").write_text("the\n" * 1_000_000)
+    seen = []
+    plan = pretrain(tmp_path, tokenizer=tokenizer(), filter=lambda record: not seen.append(1)).plan()
+    assert plan["sources"]["data"]["tokens"] == pytest.approx(1e6 * (len(tokenizer().encode("the")) + 1), rel=0.01)
+    assert len(seen) < 10_000
 
 
 def test_drift_between_lanes_that_go_by_bytes_is_foreseen(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from tokenloom.graphs.plan.costs import (
     memory_bytes,
 )
 from tokenloom.graphs.plan.course import Course, rows_in_epoch, sizes_of
+from tokenloom.graphs.plan.faults import raise_unskipped, skipped_records
 from tokenloom.graphs.plan.order import unseen_parts, window_reach
 from tokenloom.nodes.stream.limit import HARMLESS_EPOCHS, LOWER_IT
 from tokenloom.nodes.stream.weights import turning_points
@@ -23,6 +24,7 @@ _MUCH_UNSEEN, _SHORT_REACH = 0.05, 0.1
 
 def plan_of(maker: LaneMaker) -> dict[str, Any]:
     chains, layout = maker.chains, maker.chains.layout
+    raise_unskipped(maker)
     sizes = sizes_of(maker, chains.sources)
     held = round(sum(rows_in_epoch(maker, sizes).values()), 9)
     drawn = _rows_in_run(maker, held)
@@ -56,7 +58,11 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
         "repeated_work": sum(
             _work(maker, name, one, sizes[name], buffers[name].held_bytes) for name, one in sources.items()
         ),
-        "warnings": [*cost_warnings(maker, expansions), *_warnings(maker, sources, course.edges[-1])],
+        "warnings": [
+            *skipped_records(maker, {name: one["epochs"] for name, one in sources.items()}),
+            *cost_warnings(maker, expansions),
+            *_warnings(maker, sources, course.edges[-1]),
+        ],
         "timeline": {
             "tokens": course.edges.tolist(),
             "shares": {name: course.shares[name].tolist() for name in sizes},

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenloom.nodes.core.keys import key_of
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.sources.domains import folders_of
+from tokenloom.nodes.io.sources.faults_met import FaultsMet
 from tokenloom.nodes.io.sources.in_memory import select_in_memory
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.split_field import SplitField
@@ -60,6 +61,8 @@ class Source(Generic[OptionsT]):
         self.left_out = any(file.left_out for file in self.files)
         self.split_field = SplitField(self.files, options, self.reading)
         self.holdout_ends: dict[str, float] = {}
+        self.faults_met: FaultsMet | None = None
+        """None until a sample has been taken."""
 
     @property
     def rows_used(self) -> int:

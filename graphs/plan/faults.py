@@ -1,0 +1,52 @@
+"""What the run will do about the faults that the samples met."""
+
+import math
+from collections.abc import Mapping
+from copy import copy
+
+from tokenloom.graphs.lanes import LaneMaker
+from tokenloom.graphs.sample import size_of
+from tokenloom.nodes.io.sources.faults_met import FaultsMet
+from tokenloom.schemas.errors import RecordError
+
+_DEVIATIONS = 3
+"""An estimate refuses a run only if it is beyond max_errors by so many standard deviations."""
+
+
+def raise_unskipped(maker: LaneMaker) -> None:
+    """The first fault that `on_error` does not pass over."""
+    on_error = maker.chains.options.on_error
+    for name in maker.chains.sources:
+        for error in map(copy, _faults_of(maker, name).first):
+            if callable(on_error):
+                on_error(error)
+            elif on_error == "raise" or not isinstance(error, RecordError):
+                raise error
+
+
+def skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
+    """Warnings of them, for a run of so many epochs. Raises if this rank would skip more than `max_errors`."""
+    options, fit, warnings, surely = maker.chains.options, maker.fit, [], 0.0
+    for name, times in epochs.items():
+        if not (met := _faults_of(maker, name)).count or not times:
+            continue
+        own = len({fit.share_in(name, lane) for lane in maker.chains.layout.own_lanes} - {None}) / fit.shares[name]
+        part = min(1, times * own)  # A record counts once, however often it is met.
+        doubt = _DEVIATIONS * math.sqrt(max(0, 1 - met.count / met.in_source) / met.count)
+        surely += part * met.in_source * max(0, 1 - doubt)
+        found = f"Source {name!r} has about {met.in_source:,.0f} bad records, by the {met.count:,} in its sample"
+        if options.on_error == "skip" and surely > options.max_errors:
+            error = copy(met.first[0])
+            error.remedy = f"{error.remedy} {found}. The run would meet more than max_errors={options.max_errors}."
+            raise error
+        limit = f", up to max_errors={options.max_errors}" if options.on_error == "skip" else ""
+        warnings.append(f"{found}. The run skips them{limit}. One is in {met.first[0]}")
+    return warnings
+
+
+def _faults_of(maker: LaneMaker, name: str) -> FaultsMet:
+    source = maker.chains.sources[name]
+    maker.size_of(name)
+    if source.faults_met is None:  # A state brought its size.
+        size_of(maker.chains, source, maker.budget.row_tokens)
+    return source.faults_met or FaultsMet()
