@@ -135,7 +135,7 @@ class Loader(Generic[BatchT]):
         self._refuse_if_half_loaded()
         geometry, kept = self._chains.geometry, self.blueprint.kept
         fingerprint = self._fingerprint(self.assembly.sources_as_cut())
-        return write_state(self._progress, self.layout.lanes, fingerprint, kept, geometry)
+        return write_state(self._progress, self.layout.lanes, fingerprint, kept, geometry, self.layout.global_batch)
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""

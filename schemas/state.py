@@ -74,6 +74,8 @@ class Header(BaseModel):
     epoch_row: NonNegativeInt
     tokens: NonNegativeInt = 0
     """Consumed by all ranks, counted as rows times `seq_len`."""
+    global_batch: PositiveInt | None = None
+    """The rows in a step, by which `skip_steps` names rows."""
     lanes: PositiveInt
     fingerprint: Fingerprint
     kept: dict[str, Any]

@@ -181,7 +181,7 @@ def lightning_ends_on_the_same_row(make, folder):
         second = run((1, 1), first / "step=3.ckpt", saver(first / "second"))
         third = run(FIRST, first / "second" / "step=12.ckpt")
         assert_goes_on({n: second.steps[n] for n in range(3, 12)} | third.steps, whole.steps, 3)
-    with pytest.raises(OptionError, match=r"would jump.*steps of 32 tokens"):
+    with pytest.raises(OptionError, match=r"schedule differs.*steps of 32 tokens"):
         fit(make, (4, 2), folder / "0" / "step=3.ckpt", max_steps=5)
 
 
@@ -189,7 +189,7 @@ def accelerated(make, folder, layout, checkpoint=None, total=20):
     accelerator, model, steps = Accelerator(cpu=True, gradient_accumulation_steps=layout[1]), small(), {}
     optimizer = torch.optim.SGD(model.parameters())
     batches = AcceleratedLoader(make(batch_size=layout[0], max_tokens=40 * 8), accelerator, check=False)
-    scheduler = LambdaLR(optimizer, lambda step: 1 - step / total)
+    scheduler = LambdaLR(optimizer, lambda step: min(step / 8, 1 - step / total))
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
     if checkpoint:
         accelerator.load_state(checkpoint)
@@ -223,7 +223,7 @@ def on_one_rank(make, folder, trainer_steps, accelerate_steps):
     assert_goes_on(resumed.steps, trainer_steps, 3)
     for layout in OTHERS:
         assert_goes_on(accelerated(make, folder, layout, folder / "accelerate"), accelerate_steps, 3)
-    with pytest.raises(OptionError, match=r"would jump.*on 2 processes"):
+    with pytest.raises(OptionError, match=r"schedule differs.*on 2 processes"):
         accelerated(make, folder, FIRST, folder / "accelerate", total=10)
 
 

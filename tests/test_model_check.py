@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import VECTORS, take, tokenizer, write_jsonl
+from peft import LoraConfig, get_peft_model
 from tiny_models import SIZES, tiny
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForMaskedLM, AutoTokenizer, LlamaForCausalLM
 
@@ -162,6 +163,18 @@ def test_a_strict_forward_gets_a_remedy_and_then_passes():
         assert make(cu_seqlens=False).check(model) == ["ids", "positions", "isolation", "loss"]
 
 
+def test_an_embedding_is_found_inside_lora():
+    lora = LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"], task_type="CAUSAL_LM")
+    assert "isolation" in make().check(get_peft_model(tiny(), lora))
+
+
+def test_left_padding_needs_positions_that_start_at_0():
+    left = make("sft", DATA / "chats.json", padding_side="left")
+    with pytest.raises(OptionError, match="does not count its positions from 0"):
+        left.check(tiny("roberta", is_decoder=True), loss=False)
+    assert "positions" in left.check(tiny("gpt2")) and "positions" in left.check(tiny("opt"))
+
+
 def vision_model(family):
     eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = dict(SIZES)
@@ -172,8 +185,10 @@ def vision_model(family):
     return AutoModelForImageTextToText.from_config(config)
 
 
-def with_images(preprocess=lambda item: torch.ones(3, 4), **modality):
-    chats = [{"prompt": f"{'<image>' * n} What?", "completion": "Stone", "images": ["a"] * n} for n in (0, 0, 0, 1)]
+def with_images(preprocess=lambda item: torch.ones(3, 4), before=3, **modality):
+    chats = [
+        {"prompt": f"{'<image>' * n} What?", "completion": "Stone", "images": ["a"] * n} for n in [0] * before + [1]
+    ]
     vision = {"name": "vision", "token": "<image>", "data_key": "images", "token_width": 3, "preprocess": preprocess}
     return make("multimodal", chats, modalities=[vision | modality], shuffle=False)
 
@@ -181,7 +196,7 @@ def with_images(preprocess=lambda item: torch.ones(3, 4), **modality):
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
 def test_a_stock_vision_model_would_train_without_the_images(family):
     model = vision_model(family)
-    for loader in (with_images(token_id=380), with_images(None, token_id=380)):
+    for loader in (with_images(token_id=380), with_images(None, 40, token_id=380)):
         with pytest.raises(OptionError, match="does not depend on 'vision'"):
             loader.check(model)
     for token_id in (None, 384):

@@ -110,8 +110,8 @@ SECOND_CAUGHT_BY = {
 CHANGES = [
     (field.name, factor)
     for field in fields(Geometry)
-    # No pin has such data. test_flat_tokens.py and test_prepared_folders.py resume with these.
-    if field.name not in ("cuts_by_token_header", "holds_out_once")
+    # No pin has such data. test_flat_tokens.py, test_prepared_folders.py and test_long_rows.py resume with these.
+    if field.name not in ("cuts_by_token_header", "holds_out_once", "long_row_tokens", "fewest_best_fit_rows")
     for factor in ([None] if field.type is bool or field.name == "dating_token" else [0.5, 2])
 ]
 

@@ -36,16 +36,19 @@ class Strict(torch.nn.Module):
         super().__init__()
         self.inner = tiny()
 
-    def get_input_embeddings(self):
-        return self.inner.get_input_embeddings()
-
     def forward(self, input_ids, position_ids, labels):
         return {"loss": self.inner(input_ids, position_ids=position_ids, labels=labels, use_cache=False).loss}
 
 
 def of_tokens(outputs, labels, num_items_in_batch=None):
     total = cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
-    return total / (num_items_in_batch or (labels[:, 1:] != -100).sum())
+    return total / num_items_in_batch if num_items_in_batch else of_a_mask(outputs, labels[:, 1:])
+
+
+def of_a_mask(outputs, labels):
+    """Its gradient is NaN where there is no target."""
+    logps, mask = outputs.logits[:, :-1].log_softmax(-1), labels != -100
+    return -(logps.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * mask).sum() / mask.sum()
 
 
 def of_pairs(outputs, labels, **_):
@@ -136,10 +139,34 @@ def a_strict_forward_is_served(folder):
         assert fit(make, Strict(), normalize=False) == 1
         batch = next(iter(AcceleratedLoader(make(), Accelerator(cpu=True), model=Strict(), normalize=False)))
         assert Strict()(**batch)["loss"] > 0
+    (accelerator := Accelerator(cpu=True)).prepare(Strict())
+    assert Strict()(**next(iter(AcceleratedLoader(packed(), accelerator, normalize=False))))["loss"] > 0
     with pytest.raises(OptionError, match="normalize=False"):
         fit(packed, Strict())
     with pytest.raises(OptionError, match=r"does not take cu_seq_lens_k.*cu_seqlens=False"):
         trainer_of(packed(cu_seqlens=True), folder, Strict()).train()
+
+
+def a_call_of_the_users_own_is_served(folder):
+    class Positional(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(384, 4)
+
+        def forward(self, idx):
+            return self.embedding(idx).mean()
+
+    class Own(LoaderTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"] if isinstance(inputs, dict) else inputs[0])
+
+    with pytest.warns(UserWarning, match="not fully checked"):
+        assert trainer_of(packed(), folder, Positional(), Own, max_steps=1).train().global_step == 1
+    turns = [{"role": "user", "content": "Say"}, {"role": "assistant", "content": "stone"}]
+    in_tuples = graphs.preset("seminat", [{"messages": turns}], **OPTIONS)
+    assert trainer_of(in_tuples, folder, Positional(), Own, max_steps=1).train().global_step == 1
+    with pytest.raises(OptionError, match=r"(?s)does not take .*input_ids.*check=False"):
+        trainer_of(packed(), folder, Positional(), max_steps=1).train()
 
 
 def metrics_and_counts_are_right(folder):
@@ -199,7 +226,13 @@ def set_ups_that_cannot_work_are_refused(folder):
 
 
 @pytest.mark.parametrize(
-    "case", [a_strict_forward_is_served, metrics_and_counts_are_right, set_ups_that_cannot_work_are_refused]
+    "case",
+    [
+        a_strict_forward_is_served,
+        a_call_of_the_users_own_is_served,
+        metrics_and_counts_are_right,
+        set_ups_that_cannot_work_are_refused,
+    ],
 )
 def test_on_one_process(case, tmp_path):
     launch(1, case, tmp_path)

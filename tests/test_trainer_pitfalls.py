@@ -21,7 +21,7 @@ from tokenloom.graphs.trainers.accelerate import AcceleratedLoader
 from tokenloom.graphs.trainers.common import require_methods
 from tokenloom.graphs.trainers.lightning import LoaderDataModule
 from tokenloom.graphs.trainers.transformers import LoaderTrainer
-from tokenloom.schemas import OptionError
+from tokenloom.schemas import OptionError, StateError
 from tokenloom.tools import state as states
 
 PAIRS = VECTORS / "data" / "pairs.json"
@@ -294,6 +294,15 @@ def test_a_range_of_skipped_steps_stays_a_range(make):
         assert steps_in(loader) == [0, 1, 3, 5]
     with pytest.raises(OptionError, match="skip_steps"):
         make(skip_steps=range(-1, 10**9))
+
+
+def test_skipped_steps_that_are_to_come_keep_the_size_of_a_step(make):
+    take(first := make(), 2)
+    with pytest.raises(StateError, match="had 2 rows and now have 4, so skip_steps would name other rows"):
+        make(skip_steps=[3], batch_size=4).load_state_dict(first.state_dict())
+    (larger := make(skip_steps=[1], batch_size=4)).load_state_dict(first.state_dict())
+    (skipping := make(skip_steps=[2], batch_size=4)).load_state_dict(larger.state_dict())
+    assert steps_in(skipping) == [3]
 
 
 def test_an_option_cannot_be_set_on_a_loader(make):

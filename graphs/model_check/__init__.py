@@ -10,7 +10,7 @@ from tokenloom.graphs.model_check.isolation import isolation_fault
 from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of, watch_first_call
 from tokenloom.graphs.model_check.signature import keys_fault, untaken
 from tokenloom.graphs.model_check.sizes import ids_fault, positions_fault
-from tokenloom.graphs.model_check.trial import Trial
+from tokenloom.graphs.model_check.trial import CannotTry, Trial
 from tokenloom.graphs.model_check.undisturbed import undisturbed
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.schemas.errors import OptionError
@@ -39,16 +39,20 @@ def check_model(
     with uncounted(silent=True), undisturbed(model):
         trial, keys = Trial(assembly, model), set[str]()
         faults = {"ids": ids_fault(trial)}
-        if trial.knows_layout:
-            if whole_batches:
-                keys = untaken(model, trial.batch([trial.ids(1)])) - {*left_out}
-            faults["positions"] = positions_fault(trial)
-            if trial.isolates:
-                faults["isolation"] = isolation_fault(trial)
-            if loss and not trial.of_pairs:
-                faults["loss"] = _loss_fault(trial)
-        elif whole_batches and not faults["ids"] and (names := side_inputs_of(assembly.settings)):
-            faults["side inputs"] = side_inputs_fault(trial, names, first_batches())
+        try:
+            if trial.knows_layout:
+                if whole_batches:
+                    keys = untaken(model, trial.batch([trial.ids(1)])) - {*left_out}
+                faults["positions"] = positions_fault(trial)
+                if trial.isolates:
+                    faults["isolation"] = isolation_fault(trial)
+                if loss and not trial.of_pairs:
+                    faults["loss"] = _loss_fault(trial)
+            elif whole_batches and not faults["ids"] and (names := side_inputs_of(assembly.settings)):
+                faults["side inputs"] = side_inputs_fault(trial, names, first_batches())
+        except CannotTry:
+            if not (keys or any(faults.values())):
+                raise
     if found := list(filter(None, [keys_fault(keys), *faults.values()])):
         raise OptionError("\n".join(found))
     if not whole_batches:

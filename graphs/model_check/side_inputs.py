@@ -62,6 +62,8 @@ def _has(batch: Mapping[str, Any], name: str) -> bool:
 def _is_ignored(trial: Trial, batch: Mapping[str, Any], name: str) -> bool:
     with Lookups():
         usual = trial.output(batch)
+    if is_stock(trial.model) and name in batch and name not in parameters_of(trial.model):
+        return True
     spoilt: list[Any] = []
     other = {**batch, name: _with_nan(batch.get(name), spoilt)}
     # Ids and raw items cannot be NaN. They are left out instead, unless the model asks for them by name.

@@ -2,7 +2,10 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from tokenloom.schemas.batch import FLASH_KEYS
 
@@ -15,6 +18,19 @@ def unwrapped(model: Any) -> Any:
         for name in {"module", "_orig_mod"} & model._modules.keys():
             return unwrapped(model._modules[name])
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def embedding_of(model: Any) -> Any:
+    """Its table of ids, inside any wrapper, such as LoRA's. A vision tower has none."""
+    for module in model.modules():
+        if hasattr(module, "get_input_embeddings"):
+            with suppress(NotImplementedError):
+                parts: Any = getattr(module.get_input_embeddings(), "modules", tuple)()
+                if tables := [one for one in parts if hasattr(one, "num_embeddings")]:
+                    return tables[0]
+        if isinstance(module, torch.nn.Embedding):
+            return module
+    return None
 
 
 def is_stock(model: Any) -> bool:

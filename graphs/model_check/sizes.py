@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tokenloom.graphs.model_check.signature import is_stock
 from tokenloom.graphs.model_check.trial import Trial
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
@@ -54,17 +55,28 @@ def positions_fault(trial: Trial) -> str | None:
         if last - before == _LONGER - _SHORT
     ]
     if seq_len <= min(limits, default=seq_len):
-        return None
+        return (
+            _offset_fault(trial, token.repeat(_SHORT), short)
+            if trial.assembly.settings.get("padding_side") == "left"
+            else None
+        )
     return (
         f"The loader has seq_len={seq_len}, but the model has learned only {min(limits):,} positions. Pass "
         f"seq_len={min(limits)} or less."
     )
 
 
-def _lookups(trial: Trial, ids: Any) -> list[tuple[int, int]]:
+def _offset_fault(trial: Trial, ids: Any, given: list[tuple[int, int]]) -> str | None:
+    """RoBERTa's own positions start above 0."""
+    if not is_stock(trial.model) or _lookups(trial, ids, without="position_ids") == given:
+        return None
+    return 'This model does not count its positions from 0, as left padding\'s position_ids do. Pad on the "right".'
+
+
+def _lookups(trial: Trial, ids: Any, without: str = "") -> list[tuple[int, int]]:
     lookups = Lookups()
     with lookups:
-        trial.seen_at(trial.one_document(ids))
+        trial.seen_at({name: value for name, value in trial.one_document(ids).items() if name != without})
     return lookups.seen
 
 

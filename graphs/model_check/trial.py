@@ -1,6 +1,7 @@
 """Short made-up rows in a loader's layout, and the model to run them through."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom.graphs.assembly import Assembly
-from tokenloom.graphs.model_check.signature import is_stock, parameters_of, untaken
+from tokenloom.graphs.model_check.signature import embedding_of, is_stock, parameters_of, untaken
 from tokenloom.nodes.core.node import Map, upstream
 from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.packed import LabelPacked
@@ -16,12 +17,16 @@ from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.nodes.steps.batch.to_device import map_tensors
 from tokenloom.nodes.tasks.mlm.collate import LabelMasked
-from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch
+from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row, Step
 
 Ids = NDArray[np.int64]
 _PLAIN_ROWS = (LabelPadded, LabelPairs, LabelMasked)
+
+
+class CannotTry(OptionError):
+    """The model does not run on a trial's batch, which says nothing of another way to call it."""
 
 
 def collate_of(assembly: Assembly) -> Collate | None:
@@ -31,7 +36,9 @@ def collate_of(assembly: Assembly) -> Collate | None:
 class Trial:
     def __init__(self, assembly: Assembly, model: torch.nn.Module) -> None:
         self.assembly, self.model, self.encoder = assembly, model, assembly.chains.supply.encoder
-        self._collate, self._embedding = collate_of(assembly), _input_embedding(model)
+        self._collate, self._embedding = collate_of(assembly), embedding_of(model)
+        if self._embedding is None:
+            raise CannotTry(f"{type(model).__name__} has no embedding of ids. Pass the model that takes the batches.")
         self._needs_labels = not is_stock(model) and "labels" in parameters_of(model)
         self.embedded_ids: int = self._embedding.num_embeddings
         self.knows_layout = isinstance(self._collate, LabelPacked) or type(self._collate) in _PLAIN_ROWS
@@ -54,13 +61,23 @@ class Trial:
         """The documents in one row, without labels. `keys` turns on options of a packed batch."""
         ids = np.concatenate(documents)
         if not isinstance(self._collate, LabelPacked):
-            return {"input_ids": torch.from_numpy(ids)[None], "attention_mask": torch.ones(1, len(ids)).long()}
+            return self._padded(torch.from_numpy(ids)[None])
         # Some kernels keep documents apart in one row, but not in two.
         count = min(2, batch_size or self.assembly.chains.layout.batch_size) if len(documents) > 1 else 1
         row = Row({"input_ids": ids, "pieces": list(map(len, documents))}, [])
         batch = self._collate.varied(len(ids), **keys).apply(Step([row] * count, list(range(count)), 0, 0, {}))
         for node in self._later_steps():
             batch = node.apply(batch)
+        return {name: value for name, value in batch.items() if name != "labels"}
+
+    def _padded(self, ids: torch.Tensor) -> dict[str, Any]:
+        values = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+        if self.assembly.settings.get("padding_side") == "left":
+            values["position_ids"] = torch.arange(ids.shape[1])[None]
+        batch = Batch.of(values, BatchInfo(0, 0, ids.shape[1] - 1, [False], [0], [None]))
+        with suppress(Exception):  # A step may need what only a real row has.
+            for node in self._later_steps():
+                batch = node.apply(batch)
         return {name: value for name, value in batch.items() if name != "labels"}
 
     def one_document(self, ids: Ids) -> dict[str, Any]:
@@ -82,7 +99,7 @@ class Trial:
 
     def loss(self, batch: Mapping[str, Any]) -> float:
         if (found := next((tensor for tensor in self._run(batch) if tensor.ndim == 0), None)) is None:
-            raise OptionError("model(**batch) gave no loss. With a loss of your own, check it with loss=False.")
+            raise CannotTry("model(**batch) gave no loss. With a loss of your own, check it with loss=False.")
         return float(found)
 
     def _run(self, batch: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -94,26 +111,16 @@ class Trial:
             raise
         except Exception as error:
             hint = " For a forward without flash attention's keys, pass cu_seqlens=False." * ("cu_seq_" in str(error))
-            raise OptionError(f"model(**batch) failed on a batch of this loader's layout: {error!r}.{hint}") from error
+            raise CannotTry(f"model(**batch) failed on a batch of this loader's layout: {error!r}.{hint}") from error
         values = output.values() if isinstance(output, Mapping) else output
         if not isinstance(values, torch.Tensor | Iterable):
             values = getattr(output, "__dict__", {}).values()
         tensors = [output] if torch.is_tensor(output) else list(filter(torch.is_tensor, values))
         if not tensors:
-            raise OptionError("model(**batch) gave no logits. Pass the model that takes the loader's batches.")
+            raise CannotTry("model(**batch) gave no logits. Pass the model that takes the loader's batches.")
         return tensors
 
     def _later_steps(self) -> list[Map[Batch, Batch]]:
         nodes = list(upstream(self.assembly.root))
         later = nodes[: nodes.index(self._collate)]  # type: ignore[arg-type]
         return [node for node in reversed(later) if isinstance(node, Map) and node.gives is Batch]
-
-
-def _input_embedding(model: torch.nn.Module) -> Any:
-    """It looks through wrappers, such as DistributedDataParallel."""
-    for module in model.modules():
-        if hasattr(module, "get_input_embeddings"):
-            return module.get_input_embeddings()  # type: ignore[operator]
-        if isinstance(module, torch.nn.Embedding):
-            return module
-    raise OptionError(f"{type(model).__name__} has no embedding of ids. Pass the model that takes the batches.")

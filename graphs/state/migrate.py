@@ -13,26 +13,25 @@ from tokenloom.nodes.io.read.text_start import start_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.mix import mix_in
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.geometry import KIB, Geometry
+from tokenloom.schemas.geometry import KIB, NO_LIMIT, Geometry
 from tokenloom.schemas.state import Header, LaneEntry
 
-_NO_LIMIT = 1 << 50
 GEOMETRIES = {
     # Every source has an equal part of every lane.
     1: Geometry(
         share_bytes=1,
         least_union_share_bytes=1,
-        shares_per_strand=_NO_LIMIT,
+        shares_per_strand=NO_LIMIT,
         union_looks_ahead=False,
         dating_token=0,
-        window_lanes=_NO_LIMIT,
+        window_lanes=NO_LIMIT,
         window_by_weight=0,
         weighs_all_columns=False,
         least_block_bytes=512 * KIB,
         most_held_bytes=0,
-        most_open_splits=_NO_LIMIT,
+        most_open_splits=NO_LIMIT,
         least_turn_part=1 / 256,
-        decoded_batch_bytes=_NO_LIMIT,
+        decoded_batch_bytes=NO_LIMIT,
         weighs_repeated_values=False,
     ),
     2: Geometry(),

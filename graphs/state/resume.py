@@ -1,6 +1,7 @@
 """From a saved state to the position at which an assembly goes on."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -125,6 +126,12 @@ def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: b
     allowed, defaults = options.allow_changes, defaults_of(options)
     if causes := list(differences(header.fingerprint, assembly.fingerprint, allowed, defaults, header.tokens)):
         return causes
+    rows, ahead = assembly.chains.layout.global_batch, options.skipped(header.step, sys.maxsize)
+    if ahead and header.global_batch not in (None, rows):
+        return [
+            f"its steps had {header.global_batch} rows and now have {rows}, so skip_steps would name other rows. Keep "
+            "the old size until they are passed or, if you mean steps of the new size, first save a state without them"
+        ]
     if other_length and (why := why_rows_keep_their_length(assembly.chains)):
         return [f'seq_len can change only for concat packing, and {why}. Start a new run for another "seq_len"']
     if other_mix and any(isinstance(node, Window) for node in upstream(assembly.lane_maker.rough().only_lane())):

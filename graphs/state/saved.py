@@ -22,7 +22,12 @@ _compact = partial(json.dumps, separators=(",", ":"))
 
 
 def write_state(
-    progress: Progress, lanes: int, fingerprint: Fingerprint, kept: dict[str, Any], geometry: Geometry
+    progress: Progress,
+    lanes: int,
+    fingerprint: Fingerprint,
+    kept: dict[str, Any],
+    geometry: Geometry,
+    global_batch: int | None = None,
 ) -> dict[str, str]:
     header = Header(
         geometry=geometry,
@@ -31,6 +36,7 @@ def write_state(
         row=progress["row"],
         epoch_row=progress["epoch_row"],
         tokens=progress["tokens"],
+        global_batch=global_batch,
         lanes=lanes,
         fingerprint=fingerprint,
         kept=dict(sorted(kept.items())),

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, NoReturn
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.model_check.signature import unwrapped
+from tokenloom.graphs.model_check.signature import embedding_of
 from tokenloom.graphs.trainers.common import (
     Snapshot,
     check_parallelism,
@@ -19,7 +20,7 @@ from tokenloom.graphs.trainers.common import (
 )
 from tokenloom.graphs.trainers.course import Course
 from tokenloom.graphs.trainers.precision import in_full_precision
-from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump, since_last_call
+from tokenloom.graphs.trainers.schedules import pace, since_last_call, with_schedules
 from tokenloom.graphs.trainers.steps import optimizer_steps
 from tokenloom.nodes.steps.batch.to_device import map_tensors
 
@@ -57,7 +58,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         """After the last batch that was read."""
         self._stepped = Snapshot(loader.state_dict(), self._course)
         self._step_when_given = self._stepped.step
-        self._loaded: Course | None = None
+        self._to_follow: Course | None = self._course
         self._unpace: list[Callable[[], None]] = []
         accelerator.register_for_checkpointing(self)
         if check and model is not None:
@@ -77,8 +78,8 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         accelerator, loader = self._accelerator, self.loader
         self._find_model()
-        if self._loaded:
-            self._follow_the_loaded_course(self._loaded)
+        if self._to_follow:
+            self._follow(self._to_follow)
         if loader.finite:
             self._rest_of_step.clear()
         self.begin()
@@ -107,7 +108,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         load_checkpointed(self.loader, state_dict, self._step_when_given)
         self._rest_of_step.clear()
         steps = self.loader.progress["step"] // self._accelerator.gradient_accumulation_steps
-        self._loaded = self._course = Course.saved_in(state_dict) or self._laid_out_now().but(done=Fraction(steps))
+        self._to_follow = self._course = Course.saved_in(state_dict) or self._laid_out_now().but(done=Fraction(steps))
         self._stepped = Snapshot(self.loader.state_dict(), self._course)
 
     def _laid_out_now(self) -> Course:
@@ -116,29 +117,28 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def _find_model(self) -> None:
         """The loop may call it in a way of its own, so only what holds for any call is checked."""
-        prepared = self._accelerator._models
-        if self._model is None and len(prepared) == 1 and hasattr(unwrapped(prepared[0]), "get_input_embeddings"):
-            self._model = prepared[0]
-            if self._check:
+        if self._model is None:
+            trained = (one for one in self._accelerator._models if any(part.requires_grad for part in one.parameters()))
+            self._model = next(filter(embedding_of, trained), None)
+            if self._check and self._model is not None:
                 refuse_a_wrong_model(self.loader, self._model, loss=False, whole_batches=False)
 
-    def _follow_the_loaded_course(self, saved: Course) -> None:
+    def _follow(self, saved: Course) -> None:
         """Only once the loop starts, since a scheduler may be prepared last."""
-        accelerator, course = self._accelerator, saved.laid_out_as(self._laid_out_now())
+        course = saved.laid_out_as(self._laid_out_now())
+        paced = [one for one in self._accelerator._schedulers if one.step_with_optimizer]
+        is_changed = (course.pace, course.ranks) != (saved.pace, saved.ranks)
+        self._course = with_schedules(course, saved, (one.scheduler for one in paced), is_changed)
+        self._to_follow = None
         while self._unpace:
             self._unpace.pop()()
-        for prepared in accelerator._schedulers:
-            if not prepared.step_with_optimizer:
-                continue
-            if (course.pace, course.ranks) != (saved.pace, saved.ranks):
-                refuse_a_jump(prepared.scheduler, course)
-            if course.resized or course.ranks != course.first_ranks:
-                # Accelerate's own wrapper makes a step for each process.
-                each = (
-                    course.first_ranks if type(prepared) is AcceleratedScheduler and not prepared.split_batches else 1
-                )
-                self._unpace.append(pace(prepared.scheduler, since_last_call(lambda each=each: self.steps * each)))  # type: ignore[misc]
-        self._loaded, self._course = None, course
+        for prepared in paced if course.resized or course.ranks != course.first_ranks else ():
+            # Accelerate's own wrapper makes a step for each process.
+            each = course.first_ranks if type(prepared) is AcceleratedScheduler and not prepared.split_batches else 1
+            self._unpace.append(pace(prepared.scheduler, since_last_call(partial(self._steps_times, each))))
+
+    def _steps_times(self, each: int) -> int:
+        return self.steps * each
 
     def _read(self) -> Iterator[Any]:
         size = self._accelerator.gradient_accumulation_steps

@@ -9,7 +9,7 @@ from typing import Any
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.model_check.signature import untaken
-from tokenloom.graphs.model_check.trial import collate_of
+from tokenloom.graphs.model_check.trial import CannotTry, collate_of
 from tokenloom.graphs.state.saved import gather_state, read_header
 from tokenloom.graphs.trainers.course import COURSE_KEY, Course
 from tokenloom.graphs.trainers.precision import in_full_precision
@@ -42,7 +42,11 @@ def refuse_a_wrong_model(loader: Loader[Any], model: Any, *, loss: bool, whole_b
     try:
         check_model(loader.assembly, model, loader.first_batches, loss=loss, whole_batches=whole_batches, left_out=idle)
     except OptionError as error:
-        raise OptionError(f"{error}\nTo train without this check, pass check=False.") from error.__cause__
+        message = f"{error}\nTo train without this check, pass check=False."
+        if whole_batches or not isinstance(error, CannotTry):
+            raise OptionError(message) from error.__cause__
+        # The user's code calls the model, so that call may be one that training never makes.
+        warnings.warn(f"The model is not fully checked. {message}", stacklevel=2)
 
 
 def idle_keys(loader: Loader[Any], model: Any) -> set[str]:

@@ -41,6 +41,8 @@ class Course(BaseModel, frozen=True):
     length: int | None = None
     """Where the data ends the run, this is an estimate, which only the learning rate's schedule needs."""
     over: bool = False
+    schedules: tuple[tuple[float | None, ...], ...] = ()
+    """What tells the user's schedules from others."""
 
     @classmethod
     def start(cls, loader: Loader[Any], accumulate: int, ranks: int) -> Self:
@@ -73,6 +75,8 @@ class Course(BaseModel, frozen=True):
             ends = max_steps * self.pace, self.done + (max_steps - steps_done) * self.pace
             is_same = self.pace != before.pace and any(abs(end - self.length) < self.pace for end in ends)
             length = self.length if is_same else math.ceil(Fraction(max_steps * self.length, earlier))
+            if is_same and max_steps != earlier:
+                log.warning(f"max_steps={max_steps} is taken for the same data as max_steps={earlier} was.")
         return self.but(asked=Asked(max_steps), length=length)
 
     @property

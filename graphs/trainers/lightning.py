@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.model_check.signature import embedding_of, parameters_of
 from tokenloom.graphs.trainers.common import (
     Passes,
     Snapshot,
@@ -21,7 +22,7 @@ from tokenloom.graphs.trainers.common import (
     validation_passes,
 )
 from tokenloom.graphs.trainers.course import Asked, Course
-from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump, since_last_call
+from tokenloom.graphs.trainers.schedules import pace, since_last_call, with_schedules
 from tokenloom.graphs.trainers.steps import context_parallel_size, optimizer_steps
 from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.errors import OptionError
@@ -108,8 +109,9 @@ class LoaderDataModule(LightningDataModule):
 
     @property
     def _model(self) -> Any:
-        modules = self.trainer.lightning_module.modules()
-        return next((one for one in modules if hasattr(one, "get_input_embeddings")), None)
+        """The outermost part of the module that takes ids."""
+        _, *parts = self.trainer.lightning_module.modules()
+        return next((one for one in parts if embedding_of(one) and "input_ids" in parameters_of(one)), None)
 
     @property
     def _batches(self) -> Any:
@@ -152,17 +154,18 @@ class LoaderDataModule(LightningDataModule):
             course = course.until_step(trainer.max_steps, trainer.global_step, before)
         else:
             course = course.but(asked=Asked(), length=None)
+        configs = [one for one in trainer.lr_scheduler_configs if one.interval == "step"]
+        course = with_schedules(course, before, (one.scheduler for one in configs), course.pace != before.pace)
         self._course, self._max_steps = course.at(self.loader, trainer.accumulate_grad_batches), trainer.max_steps
         if not course.resized:
             return
-        if course.length and not trainer.lightning_module.automatic_optimization:
+        is_manual = course.length and not trainer.lightning_module.automatic_optimization
+        if is_manual or any(one.frequency != 1 for one in configs):
             raise OptionError(
-                "With manual optimization, max_steps cannot follow a change of the batch's size. Resume with the same "
-                "product of ranks and batch size, or end the run by the loader's max_tokens."
+                "Neither max_steps under manual optimization nor a scheduler with a frequency can follow steps of "
+                "another size. Resume with the same product of ranks, batch size and accumulation."
             )
-        for config in (one for one in trainer.lr_scheduler_configs if one.interval == "step"):
-            if course.pace != before.pace and course.length == before.length:
-                refuse_a_jump(config.scheduler, course)
+        for config in configs:
             self._unpace.append(pace(config.scheduler, since_last_call(self._ticks), self._with_the_users_max_steps))
         self._end_after(trainer.global_step, self._course)
 
@@ -202,11 +205,10 @@ class LoaderDataModule(LightningDataModule):
         strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self._model, False
         whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
         if model is not None and whole:
-            # With a head, an encoder or a teacher beside it, the module calls the model in a way of its own.
+            # With a head, an encoder or a teacher beside it, the module has a loss of its own.
             alone = len([*module.parameters()]) == len([*model.parameters()])
-            loss = alone and self._normalize and getattr(model, "get_output_embeddings", bool)() is not None
             with strategy.precision_plugin.forward_context():
-                refuse_a_wrong_model(self.loader, model, loss=loss, whole_batches=alone)
+                refuse_a_wrong_model(self.loader, model, loss=alone and self._normalize, whole_batches=False)
 
     def _one_pass(self) -> Iterator[Any]:
         self._take_back_unused()

@@ -1,12 +1,14 @@
 """Making a learning rate's schedule follow a run's course, whatever size its steps have by now."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tokenloom.graphs.trainers.course import Course
 from tokenloom.schemas.errors import OptionError
+
+_PROBES = sorted({round(1.5**power) for power in range(40)})
 
 
 def pace(
@@ -38,17 +40,31 @@ def since_last_call(ticks: Callable[[], int]) -> Callable[[], int]:
     return due
 
 
-def refuse_a_jump(scheduler: Any, course: Course) -> None:
-    """A checkpoint holds no LambdaLR's function, so a script may have made another for the new layout."""
-    if not hasattr(scheduler, "lr_lambdas"):
-        return
-    for factor, base, saved in zip(scheduler.lr_lambdas, scheduler.base_lrs, scheduler.get_last_lr(), strict=True):
-        now = factor(scheduler.last_epoch)
-        goes_by_steps = not now == factor(0) == factor(1)
-        if goes_by_steps and not math.isclose(base * now, saved, rel_tol=1e-6):
-            raise OptionError(
-                f"At this resume the learning rate would jump from {saved:.3g} to {base * now:.3g}. Make the scheduler "
-                f"with the numbers that the run began with, on {course.first_ranks} processes and with steps of "
-                f"{round(course.step_tokens / course.pace):,} tokens: it is then stepped at the right pace. Or resume "
-                "with the ranks, batch size and accumulation as they were."
-            )
+def _shapes_of(schedulers: Iterable[Any]) -> tuple[tuple[float | None, ...], ...]:
+    """Each LambdaLR's factors at a few steps. One that goes by something else, such as the tokens, has no shape."""
+    shapes = (_shape_of(factor) for scheduler in schedulers for factor in getattr(scheduler, "lr_lambdas", ()))
+    return tuple(shape if len(set(shape)) > 1 else () for shape in shapes)
+
+
+def _shape_of(factor: Callable[[int], float]) -> tuple[float | None, ...]:
+    def at(step: int) -> float | None:
+        try:
+            value = float(f"{float(factor(step)):.6g}")
+        except Exception:  # The user's function need not hold beyond the run's end.
+            return None
+        return value if math.isfinite(value) else None
+
+    return tuple(map(at, _PROBES))
+
+
+def with_schedules(course: Course, before: Course, schedulers: Iterable[Any], is_changed: bool) -> Course:
+    """A checkpoint holds no LambdaLR's function, so a script may have made another for a changed layout."""
+    shapes = _shapes_of(schedulers)
+    if is_changed and course.length == before.length and before.schedules and shapes != before.schedules:
+        raise OptionError(
+            "The learning rate's schedule differs from that before this resume, so the rate would jump or end "
+            f"elsewhere. Make the scheduler with the numbers that the run began with, on {course.first_ranks} "
+            f"processes and with steps of {round(course.step_tokens / course.pace):,} tokens: it is then stepped at "
+            "the right pace. Or resume with the ranks, batch size and accumulation as they were."
+        )
+    return course.but(schedules=shapes)

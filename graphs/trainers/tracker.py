@@ -13,7 +13,7 @@ from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.state.stats import epochs_by_lane
 from tokenloom.graphs.trainers.common import Snapshot, load_checkpointed, no_saved_state
 from tokenloom.graphs.trainers.course import Asked, Course
-from tokenloom.graphs.trainers.schedules import pace, refuse_a_jump
+from tokenloom.graphs.trainers.schedules import pace, with_schedules
 from tokenloom.schemas.errors import OptionError
 
 STATE_KEY = "tokenloom"
@@ -35,7 +35,7 @@ class Tracker(TrainerCallback):
             args.max_steps = max(1, self._steps_left(args, loader.progress["epoch"]))
             setattr(args, _DERIVED, args.max_steps)
 
-    def begin(self, args: Any, saved: TrainerState | None, from_the_start: bool) -> None:
+    def begin(self, args: Any, saved: TrainerState | None, from_the_start: bool, own_scheduler: bool) -> None:
         loader, accumulate = self.loader, args.gradient_accumulation_steps
         steps_done, state = (saved.global_step, _saved_beside(saved).get(STATE_KEY)) if saved else (0, None)
         if state:
@@ -52,8 +52,8 @@ class Tracker(TrainerCallback):
         elif asked != course.asked:
             left = self._steps_left(args, course.first_epoch)
             course = course.but(asked=asked, length=math.ceil(course.done + left * course.pace))
-        self._keeps_schedule = course.pace != before.pace and course.length == before.length
-        self.course, self._accumulate = course.at(loader, accumulate), accumulate
+        self.course, self._before, self._accumulate = course.at(loader, accumulate), before, accumulate
+        self._own_scheduler = own_scheduler
 
     def end(self) -> None:
         self._unpace()
@@ -75,8 +75,8 @@ class Tracker(TrainerCallback):
                 "A layer-wise optimizer steps its own schedules, so its steps must keep their size. Resume with the "
                 "same product of ranks, batch size and accumulation, or start a new run from the weights."
             )
-        if self._keeps_schedule:
-            refuse_a_jump(scheduler, self.course)
+        if self._own_scheduler:
+            self.course = with_schedules(self.course, self._before, [scheduler], self.course.pace != self._before.pace)
         self._unpace = pace(scheduler, lambda: self.course.ticks - self._ticks)
         self.on_step_end(args, state, control)
 
@@ -124,7 +124,7 @@ class Tracker(TrainerCallback):
         return Asked(None, args.num_train_epochs if self.loader.finite else None, self.loader.options.max_tokens)
 
     def _inferred(self, fresh: Course, args: Any, saved: TrainerState) -> Course:
-        """The course of a checkpoint that holds none, from its counts of steps."""
+        """The course of a checkpoint from the releases that saved none, from its counts of steps."""
         loader, progress, asked = self.loader, self.loader.progress, self._asked(args)
         course = fresh.but(done=Fraction(saved.global_step))
         if asked.max_steps:
@@ -135,8 +135,9 @@ class Tracker(TrainerCallback):
         batches = progress["step"] - loader.options.skipped(0, progress["step"])
         steps = progress["tokens"] * batches / max(1, progress["step"]) / course.step_tokens
         then, now = saved.max_steps - saved.global_step, self._steps_left(args, course.first_epoch)
-        # Each epoch's last step may have been short.
-        if not (steps and then > 0 and now) or -0.5 < saved.global_step - steps <= progress["epoch"] + 0.5:
+        # Each epoch's last step may have been short. Those releases left max_tokens out of a schedule over epochs.
+        is_as_before = -0.5 < saved.global_step - steps <= progress["epoch"] + 0.5
+        if not (steps and then > 0 and now) or (is_as_before and not (asked.epochs and asked.max_tokens)):
             return course
         return course.but(pace=Fraction(then, now), resized=True, asked=asked, length=saved.max_steps)
 

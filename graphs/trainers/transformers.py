@@ -8,7 +8,6 @@ from typing import Any
 
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import ONE_PROCESS_ON_SEVERAL_GPUS
-from tokenloom.graphs.model_check.signature import is_stock
 from tokenloom.graphs.trainers.common import (
     Passes,
     check_parallelism,
@@ -77,20 +76,14 @@ class WithLoaders(Weighing):
         check_parallelism(loader, self.get_cp_size(), self.get_sp_size())
         check_ranks(loader, int(self.args.world_size) // (self.get_tp_size() * self.get_cp_size()))
 
-    def _loss_is_the_users(self) -> bool:
-        return callable(self.compute_loss_func) or self._calls_the_model_itself() or not is_stock(self.model)
-
-    def _calls_the_model_itself(self) -> bool:
-        owners = (getattr(type(self), name).__module__ for name in ("compute_loss", "training_step"))
-        return not all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
-
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
         if self.loader is None:
             return super()._inner_training_loop(*arguments, **keywords)
         self._refuse_set_up(self.loader)
         folder, is_a_trial = keywords["resume_from_checkpoint"], keywords["trial"] is not None
         saved = TrainerState.load_from_json(os.path.join(folder, "trainer_state.json")) if folder else None
-        self._tracker.begin(self.args, saved, from_the_start=is_a_trial)
+        own_scheduler = self.lr_scheduler is not None and not self._created_lr_scheduler
+        self._tracker.begin(self.args, saved, from_the_start=is_a_trial, own_scheduler=own_scheduler)
         try:
             self._is_starting = True
             return super()._inner_training_loop(*arguments, **keywords)

@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer
 
 from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.model_check.signature import is_stock
 from tokenloom.graphs.trainers.common import gives_pairs
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 
@@ -24,7 +25,7 @@ class Weighing(Trainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
-        if batches and isinstance(batches[0], Batch):
+        if batches and hasattr(batches[0], "info"):
             own = [sum(map(self._weight_of, batches)), sum(batch.info.num_tokens for batch in batches)]
             weight, tokens = self.accelerator.reduce(torch.tensor(own, device=self.args.device), "sum").tolist()
             ranks = self.accelerator.num_processes
@@ -33,11 +34,13 @@ class Weighing(Trainer):
         return batches, None if count is None else count + (count == 0)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(inputs, Batch) or self.loss_is_scaled_for_ga:
+        if not hasattr(inputs, "info") or self.loss_is_scaled_for_ga:
             return super().training_step(model, inputs, *args, **kwargs)
         # A loss of the user's own may need no targets at all.
         total = self._step_weight
         share = self._weight_of(inputs) / total if total else 1 / self.current_gradient_accumulation_steps
+        if not share and self._loss_is_the_users():
+            inputs = self._with_targets(inputs)
         with self._as_a_step_of_its_own(inputs, share):
             return super().training_step(model, inputs, *args, **kwargs)
 
@@ -51,7 +54,7 @@ class Weighing(Trainer):
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(inputs, Batch):
+        if not hasattr(inputs, "info"):
             return super().prediction_step(model, inputs, *args, **kwargs)
         weight = self._weight_of(inputs)
         with self._as_a_step_of_its_own(inputs, 1):
@@ -81,12 +84,28 @@ class Weighing(Trainer):
         ):
             yield
 
+    def _with_targets(self, batch: Any) -> Any:
+        """A filler's loss counts for nothing, but a 0/0 in it would still make every gradient NaN."""
+        if not isinstance(batch, Batch):
+            return batch
+        target = int(self._batches_of.assembly.settings.get("ignore_index") == 0)
+        made_up = {"labels": target, "shift_labels": target, "loss_mask": 1}
+        tensors = (name for name in made_up if isinstance(batch.get(name), torch.Tensor))
+        return Batch.of(batch | {name: torch.full_like(batch[name], made_up[name]) for name in tensors}, batch.info)
+
+    def _loss_is_the_users(self) -> bool:
+        return callable(self.compute_loss_func) or self._calls_the_model_itself() or not is_stock(self.model)
+
+    def _calls_the_model_itself(self) -> bool:
+        owners = (getattr(type(self), name).__module__ for name in ("compute_loss", "training_step"))
+        return not all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
+
     def _weight_of(self, batch: Batch) -> int:
         return batch.info.filler.count(False) if gives_pairs(self._batches_of) else self._targets_in(batch)
 
     def _targets_in(self, batch: Batch) -> int:
         """From the labels where it can, since a later step may have changed them."""
-        labels, info = batch.get("labels"), batch.info
+        labels, info = batch.get("labels") if isinstance(batch, Batch) else None, batch.info
         usual = self._batches_of.assembly.settings.get("ignore_index", IGNORE_INDEX) == IGNORE_INDEX
         if not (usual and isinstance(labels, torch.Tensor)):
             return info.num_targets
@@ -94,8 +113,9 @@ class Weighing(Trainer):
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """It sums a mask if there is one, and else would take each EOS for padding."""
-        real = {"attention_mask": torch.tensor(inputs.info.num_tokens)} if isinstance(inputs, Batch) else {}
-        super()._track_num_input_tokens({**inputs, **real})  # type: ignore[no-untyped-call]
+        if isinstance(inputs, Batch):
+            inputs = inputs | {"attention_mask": torch.tensor(inputs.info.num_tokens)}
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
 
 @contextmanager

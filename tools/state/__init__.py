@@ -53,7 +53,9 @@ def check(state: Saved, target: Target, data: Any = None, **options: Any) -> str
     from tokenloom.graphs.recipe import loader_of
 
     state = _opened(state)
-    recipe = {"batch_size": 1, "world_size": 1} | recipe_of(target, data, **options) | {"device": None}
+    recipe = (
+        {"batch_size": 1, "world_size": 1} | recipe_of(target, data, **options) | {"device": None, "skip_steps": ()}
+    )
     first = loader_of({"rank": 0} | recipe)
     # Between them, these ranks run every lane.
     others = range(1, 0 if "rank" in recipe else first.layout.stride)

@@ -1,6 +1,8 @@
 """Cutting a rendered chat at its placeholders, and joining its pieces' ids around their runs."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +45,6 @@ class Placeholders:
 
 
 def _piece(chat: Rendered, start: int, stop: int) -> Rendered:
-    overlapping = [(first, last) for first, last in chat.spans if first < stop and last > start]
-    spans = [(max(first, start) - start, min(last, stop) - start) for first, last in overlapping]
+    low, high = bisect_right(chat.spans, start, key=itemgetter(1)), bisect_left(chat.spans, stop, key=itemgetter(0))
+    spans = [(max(first, start) - start, min(last, stop) - start) for first, last in chat.spans[low:high]]
     return Rendered(chat.text[start:stop], spans)
