@@ -8,6 +8,7 @@ import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
+os.environ["OMP_NUM_THREADS"] = "1"  # On busy cores, the threads of a tiny model mostly wait for each other.
 # Read when gcsfs is imported. Without them it asks Google for credentials and for a bucket's type.
 os.environ["NO_GCE_CHECK"], os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "true", "false"
 os.environ["no_proxy"] = f"127.0.0.1,{os.getenv('no_proxy') or os.getenv('NO_PROXY', '')}".rstrip(",")

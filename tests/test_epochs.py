@@ -92,7 +92,7 @@ def test_a_state_brings_its_sizes(halves, monkeypatch):
     take(loader := make(), 2)
     state, plan, expected = loader.state_dict(), loader.plan(), take(loader, 3)
     assert state["header"] != (start := make().state_dict()["header"])
-    assert start == make(rank=1, world_size=2).state_dict()["header"]
+    assert start == make(rank=1, world_size=2, batch_size=4).state_dict()["header"]
     monkeypatch.delattr(lanes, "size_of")
     (loader := make()).load_state_dict(state)
     assert (take(loader, 3), loader.plan()) == (expected, plan)

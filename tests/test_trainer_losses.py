@@ -7,7 +7,7 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from helpers import tokenizer
+from helpers import VECTORS, tokenizer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from processes import launch
 from tiny_models import gradient_of, tiny
@@ -162,8 +162,7 @@ def a_call_of_the_users_own_is_served(folder):
 
     with pytest.warns(UserWarning, match="not fully checked"):
         assert trainer_of(packed(), folder, Positional(), Own, max_steps=1).train().global_step == 1
-    turns = [{"role": "user", "content": "Say"}, {"role": "assistant", "content": "stone"}]
-    in_tuples = graphs.preset("seminat", [{"messages": turns}], **OPTIONS)
+    in_tuples = graphs.preset("seminat", VECTORS / "data" / "sliced_chats.jsonl", **OPTIONS)
     assert trainer_of(in_tuples, folder, Positional(), Own, max_steps=1).train().global_step == 1
     with pytest.raises(OptionError, match=r"(?s)does not take .*input_ids.*check=False"):
         trainer_of(packed(), folder, Positional(), max_steps=1).train()
