@@ -255,3 +255,9 @@ pyarrow.kept = weakref.kept = nodes
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parent)
     assert (run.stdout, run.stderr, run.returncode) == ("7\n", "", 0)
+
+
+def test_the_many_short_lines_of_a_files_last_two_blocks_are_all_read(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"Ship {n} left the harbor."} for n in range(20_000)])
+    loader = graphs.pretrain(path, tokenizer=tokenizer(), seq_len=4096, batch_size=64, repeat=False)
+    assert len({at.position for batch in loader for row in batch.info.origins for at in row}) == 20_000

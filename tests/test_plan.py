@@ -128,13 +128,14 @@ def test_bad_records_do_to_a_plan_what_they_do_to_the_run(tmp_path, capsys, name
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_bad_records_beyond_the_sample_count_toward_max_errors(tmp_path, monkeypatch, name):
+def test_the_bad_records_beyond_the_sample_are_estimated(tmp_path, monkeypatch, name):
     monkeypatch.setattr(sample, "SAMPLE_BYTES", 1 << 17)
-    make = partial(three_of_four_bad(tmp_path / name, 100_000), on_error="skip", max_errors=100_000)
-    with pytest.raises(RecordError, match=r"about (2[89]|3[01])\d,\d{3} bad records.*max_errors=100000"):
+    make = partial(three_of_four_bad(tmp_path / name, 100_000), on_error="skip", max_errors=1000)
+    with pytest.raises(RecordError, match=r"about (2[89]|3[01])\d,\d{3} bad records.*max_errors=1000"):
         make().plan()
+    assert "and fails past max_errors=100000" in make(max_errors=100_000).plan()["warnings"][0], "only an estimate"
     if name == "a.jsonl":  # A short run meets few of them.
-        assert make(max_tokens=1600).plan()["warnings"]
+        assert make(max_tokens=1600, max_errors=100_000).plan()["warnings"]
 
 
 def test_a_damaged_file_among_others_fails_a_plan_that_skips_records(tmp_path):

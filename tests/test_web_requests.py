@@ -128,6 +128,13 @@ def test_the_environments_proxy_is_used(serve, monkeypatch, handler, base, acces
     assert (bool(proxy.requests), origin.requests) == (True, [])
 
 
+def test_no_proxy_may_name_a_range(serve, monkeypatch):
+    origin, proxy = serve(), serve(as_proxy(Files))
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    monkeypatch.setenv("NO_PROXY", "example.org, 127.0.0.0/8")
+    assert (read(f"{origin.url}/set"), proxy.requests) == (RECORDS, [])
+
+
 def test_each_hop_has_its_own_route_and_no_login_strays(serve, monkeypatch, tmp_path):
     inside, outside = serve(), serve()
     proxy = serve(as_proxy(redirecting_to(f"{inside.url}/set/a.jsonl")))

@@ -1,6 +1,5 @@
 """What the run will do about the faults that the samples met."""
 
-import math
 from collections.abc import Mapping
 from copy import copy
 
@@ -9,14 +8,13 @@ from tokenloom.graphs.sample import size_of
 from tokenloom.nodes.io.sources.faults_met import FaultsMet
 from tokenloom.schemas.errors import RecordError
 
-_DEVIATIONS = 3
-"""An estimate refuses a run only if it is beyond max_errors by so many standard deviations."""
-
 
 def raise_unskipped(maker: LaneMaker) -> None:
     """The first fault that `on_error` does not pass over."""
     on_error = maker.chains.options.on_error
     for name in maker.chains.sources:
+        if maker.weights and not any(weight for _, weight in maker.weights[name].points):
+            continue
         for error in map(copy, _faults_of(maker, name).first):
             if callable(on_error):
                 on_error(error)
@@ -31,15 +29,17 @@ def skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
         if not (met := _faults_of(maker, name)).count or not times:
             continue
         own = len({fit.share_in(name, lane) for lane in maker.chains.layout.own_lanes} - {None}) / fit.shares[name]
-        part = min(1, times * own)  # A record counts once, however often it is met.
-        doubt = _DEVIATIONS * math.sqrt(max(0, 1 - met.count / met.in_source) / met.count)
-        surely += part * met.in_source * max(0, 1 - doubt)
+        source = maker.chains.sources[name]
+        read_at_once = maker.chains.geometry.block_bytes / max(1, source.size * maker.size_of(name).expansion)
+        part = min(1, max(times, read_at_once) * own)  # A record counts once, however often it is met.
+        # Faults often gather at a file's start, as the sample does. So only those that it has counted refuse a run.
+        surely += min(part * met.in_source, met.count * min(1, max(own, part)))
         found = f"Source {name!r} has about {met.in_source:,.0f} bad records, by the {met.count:,} in its sample"
         if options.on_error == "skip" and surely > options.max_errors:
             error = copy(met.first[0])
             error.remedy = f"{error.remedy} {found}. The run would meet more than max_errors={options.max_errors}."
             raise error
-        limit = f", up to max_errors={options.max_errors}" if options.on_error == "skip" else ""
+        limit = f", and fails past max_errors={options.max_errors}" if options.on_error == "skip" else ""
         warnings.append(f"{found}. The run skips them{limit}. One is in {met.first[0]}")
     return warnings
 

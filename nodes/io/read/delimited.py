@@ -1,5 +1,6 @@
 """Splitting bytes into records that each end, or start, with a delimiter, a block at a time."""
 
+import math
 from typing import cast
 
 from torchdata.nodes import BaseNode
@@ -104,8 +105,9 @@ class Delimited(Window[Chunk, RawRecords]):
             if self._discarded > max(_MOST_DISCARDED, self.limit):
                 raise of_the_file(record_too_large(self.limit, f"Its end is not in sight. {self.remedy}")).at(file)
         blocks: list[RawRecords] = []
-        records = 0
-        while used < len(data) and self.more_follows() and not self.mark["discard"] and records < _MOST_WAITING:
+        # No cut follows the last, so what that one left would be lost.
+        records, most = 0, math.inf if last else _MOST_WAITING
+        while used < len(data) and self.more_follows() and not self.mark["discard"] and records < most:
             span = self.wanted if self._stop is None else min(self.wanted, self._stop - self.mark["byte"])
             end = self._end_after(data, used + (span - 1) // width * width)
             if not end and last:

@@ -1,6 +1,8 @@
 """How aiohttp is to send each request, also after a redirect: with its URL as given, and by the environment's proxy."""
 
 import re
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -33,9 +35,18 @@ def _escaped(text: str) -> str:
     return _NOT_IN_A_URL.sub(lambda found: quote(found[0], errors="surrogateescape"), text)
 
 
+def _is_in_a_direct_range(host: str) -> bool:
+    """urllib knows no ranges in NO_PROXY, but clusters set them."""
+    for entry in getproxies().get("no", "").split(","):
+        with suppress(ValueError):
+            if entry.strip() == "*" or ip_address(host) in ip_network(entry.strip(), strict=False):
+                return True
+    return False
+
+
 def _proxy_for(url: URL) -> URL | None:
     address = getproxies().get(url.scheme)
-    if not address or proxy_bypass(f"{url.raw_host}:{url.port}"):
+    if not address or proxy_bypass(f"{url.raw_host}:{url.port}") or _is_in_a_direct_range(url.raw_host or ""):
         return None
     try:
         proxy = URL(address if "://" in address else f"http://{address}")
