@@ -168,11 +168,13 @@ def test_an_embedding_is_found_inside_lora():
     assert "isolation" in make().check(get_peft_model(tiny(), lora))
 
 
-def test_left_padding_needs_positions_that_start_at_0():
+def test_left_padding_needs_a_model_that_follows_position_ids():
     left = make("sft", DATA / "chats.json", padding_side="left")
-    with pytest.raises(OptionError, match="does not count its positions from 0"):
-        left.check(tiny("roberta", is_decoder=True), loss=False)
-    assert "positions" in left.check(tiny("gpt2")) and "positions" in left.check(tiny("opt"))
+    for model in (tiny("roberta", is_decoder=True), tiny("bart", decoder_layers=1, decoder_attention_heads=2)):
+        with pytest.raises(OptionError, match="Padding on the left moves this model's learned positions"):
+            left.check(model, loss=False)
+    for family in ("gpt2", "opt", "llama"):
+        assert "positions" in left.check(tiny(family))
 
 
 def vision_model(family):

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from tokenloom.graphs.model_check.signature import is_stock
@@ -14,6 +15,7 @@ from tokenloom.schemas.errors import OptionError
 
 _ROWS_OF_READY_IDS = 64
 _SHORT, _LONGER = 4, 6
+_ALONG_A_ROW = ("input_ids", "attention_mask", "position_ids")
 
 
 def ids_fault(trial: Trial) -> str | None:
@@ -48,35 +50,35 @@ def _largest_read(trial: Trial) -> int:
 def positions_fault(trial: Trial) -> str | None:
     """A table of positions is one in which a longer row of the same token reaches as much further."""
     seq_len, token = trial.assembly.settings.get("seq_len") or 0, trial.ids(1)
-    short, longer = (_lookups(trial, token.repeat(length)) for length in (_SHORT, _LONGER))
+    short, longer = (_lookups(trial, trial.one_document(token.repeat(length))) for length in (_SHORT, _LONGER))
     limits = [
         rows - last - 1 + _LONGER
         for (_, before), (rows, last) in zip(short, longer, strict=False)
         if last - before == _LONGER - _SHORT
     ]
     if seq_len <= min(limits, default=seq_len):
-        return (
-            _offset_fault(trial, token.repeat(_SHORT), short)
-            if trial.assembly.settings.get("padding_side") == "left"
-            else None
-        )
+        is_left = limits and trial.assembly.settings.get("padding_side") == "left"
+        return _padding_fault(trial, trial.one_document(token.repeat(_SHORT))) if is_left else None
     return (
         f"The loader has seq_len={seq_len}, but the model has learned only {min(limits):,} positions. Pass "
         f"seq_len={min(limits)} or less."
     )
 
 
-def _offset_fault(trial: Trial, ids: Any, given: list[tuple[int, int]]) -> str | None:
-    """RoBERTa's own positions start above 0."""
-    if not is_stock(trial.model) or _lookups(trial, ids, without="position_ids") == given:
+def _padding_fault(trial: Trial, alone: dict[str, Any]) -> str | None:
+    """BART ignores position_ids, and RoBERTa's own positions start above 0."""
+    padded = {name: pad(value, (2, 0)) if name in _ALONG_A_ROW else value for name, value in alone.items()}
+    if is_stock(trial.model):
+        alone = {name: value for name, value in alone.items() if name != "position_ids"}
+    if _lookups(trial, padded) == _lookups(trial, alone):
         return None
-    return 'This model does not count its positions from 0, as left padding\'s position_ids do. Pad on the "right".'
+    return 'Padding on the left moves this model\'s learned positions, in spite of position_ids. Pad on the "right".'
 
 
-def _lookups(trial: Trial, ids: Any, without: str = "") -> list[tuple[int, int]]:
+def _lookups(trial: Trial, batch: dict[str, Any]) -> list[tuple[int, int]]:
     lookups = Lookups()
     with lookups:
-        trial.seen_at({name: value for name, value in trial.one_document(ids).items() if name != without})
+        trial.seen_at(batch)
     return lookups.seen
 
 
