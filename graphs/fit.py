@@ -1,7 +1,7 @@
 """Lanes that fit the source: into how many shares each is cut, and which lanes draw on them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +26,10 @@ class Fit:
             return lane % self.shares[name]
         share = (lane - self.first.get(name, 0)) % self.strands
         return share if share < self.shares[name] else None
+
+    def shares_in(self, name: str, lanes: Iterable[int]) -> int:
+        """How many of that source's shares those lanes draw on."""
+        return len({self.share_in(name, lane) for lane in lanes} - {None})
 
     def feeds_of(self, name: str) -> int:
         """How many separate readers the lanes have for that source's rows."""

@@ -10,7 +10,7 @@ from tokenloom.graphs.model_check.isolation import isolation_fault
 from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of, watch_first_call
 from tokenloom.graphs.model_check.signature import keys_fault, untaken
 from tokenloom.graphs.model_check.sizes import ids_fault, positions_fault
-from tokenloom.graphs.model_check.trial import CannotTry, Trial
+from tokenloom.graphs.model_check.trial import CannotTry, Trial, gives_pairs, isolates
 from tokenloom.graphs.model_check.undisturbed import undisturbed
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.schemas.errors import OptionError
@@ -44,9 +44,9 @@ def check_model(
                 if whole_batches:
                     keys = untaken(model, trial.batch([trial.ids(1)])) - {*left_out}
                 faults["positions"] = positions_fault(trial)
-                if trial.isolates:
+                if isolates(assembly):
                     faults["isolation"] = isolation_fault(trial)
-                if loss and not trial.of_pairs:
+                if loss and not gives_pairs(assembly):
                     faults["loss"] = _loss_fault(trial)
             elif whole_batches and not faults["ids"] and (names := side_inputs_of(assembly.settings)):
                 faults["side inputs"] = side_inputs_fault(trial, names, first_batches())

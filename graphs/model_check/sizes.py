@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from tokenloom.graphs.model_check.signature import is_stock
-from tokenloom.graphs.model_check.trial import Trial
+from tokenloom.graphs.model_check.trial import Trial, pads_left
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
 
@@ -57,7 +57,7 @@ def positions_fault(trial: Trial) -> str | None:
         if last - before == _LONGER - _SHORT
     ]
     if seq_len <= min(limits, default=seq_len):
-        is_left = limits and trial.assembly.settings.get("padding_side") == "left"
+        is_left = limits and pads_left(trial.assembly)
         return _padding_fault(trial, trial.one_document(token.repeat(_SHORT))) if is_left else None
     return (
         f"The loader has seq_len={seq_len}, but the model has learned only {min(limits):,} positions. Pass "

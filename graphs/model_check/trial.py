@@ -33,6 +33,18 @@ def collate_of(assembly: Assembly) -> Collate | None:
     return next((node for node in upstream(assembly.root) if isinstance(node, Collate)), None)
 
 
+def isolates(assembly: Assembly) -> bool:
+    return isinstance(collate := collate_of(assembly), LabelPacked) and collate.isolate
+
+
+def gives_pairs(assembly: Assembly) -> bool:
+    return isinstance(collate_of(assembly), LabelPairs)
+
+
+def pads_left(assembly: Assembly) -> bool:
+    return assembly.settings.get("padding_side") == "left"
+
+
 class Trial:
     def __init__(self, assembly: Assembly, model: torch.nn.Module) -> None:
         self.assembly, self.model, self.encoder = assembly, model, assembly.chains.supply.encoder
@@ -43,8 +55,6 @@ class Trial:
         self.embedded_ids: int = self._embedding.num_embeddings
         self.knows_layout = isinstance(self._collate, LabelPacked) or type(self._collate) in _PLAIN_ROWS
         """The other graphs' batches are for a paper's own model."""
-        self.isolates = isinstance(self._collate, LabelPacked) and self._collate.isolate
-        self.of_pairs = isinstance(self._collate, LabelPairs)
         # Special and unused ids gather at the two ends of a vocabulary.
         size = min(self.embedded_ids, self.encoder.vocab_size) if self.encoder else self.embedded_ids
         self._ordinary, self._chance = (size // 4, size // 2 + 1), np.random.default_rng(0)
@@ -72,7 +82,7 @@ class Trial:
 
     def _padded(self, ids: torch.Tensor) -> dict[str, Any]:
         values = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
-        if self.assembly.settings.get("padding_side") == "left":
+        if pads_left(self.assembly):
             values["position_ids"] = torch.arange(ids.shape[1])[None]
         batch = Batch.of(values, BatchInfo(0, 0, ids.shape[1] - 1, [False], [0], [None]))
         with suppress(Exception):  # A step may need what only a real row has.

@@ -43,7 +43,7 @@ def memory_bytes(maker: LaneMaker, expansions: Mapping[str, float]) -> float:
             if share > buffers.window or not chains.options.shuffle:
                 files = math.ceil(len(source.files) / fit.shares[name]) if packed else math.inf
                 each += min(files, buffers.open_splits) * (_OPEN_ARCHIVE_BYTES if packed else _OPEN_RANGE_BYTES)
-        total += each * len({fit.share_in(name, lane) for lane in chains.layout.own_lanes} - {None})
+        total += each * fit.shares_in(name, chains.layout.own_lanes)
     return total
 
 

@@ -28,7 +28,7 @@ def skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
     for name, times in epochs.items():
         if not (met := _faults_of(maker, name)).count or not times:
             continue
-        own = len({fit.share_in(name, lane) for lane in maker.chains.layout.own_lanes} - {None}) / fit.shares[name]
+        own = fit.shares_in(name, maker.chains.layout.own_lanes) / fit.shares[name]
         source = maker.chains.sources[name]
         read_at_once = maker.chains.geometry.block_bytes / max(1, source.size * maker.size_of(name).expansion)
         part = min(1, max(times, read_at_once) * own)  # A record counts once, however often it is met.

@@ -1,7 +1,8 @@
 """A loader under Accelerate."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from fractions import Fraction
 from functools import partial
 from typing import Any, NoReturn
@@ -19,8 +20,7 @@ from tokenloom.graphs.trainers.common import (
     refuse_a_wrong_model,
 )
 from tokenloom.graphs.trainers.course import Course
-from tokenloom.graphs.trainers.precision import in_full_precision
-from tokenloom.graphs.trainers.schedules import pace, since_last_call, with_schedules
+from tokenloom.graphs.trainers.schedules import paced, since_last_call, with_schedules
 from tokenloom.graphs.trainers.steps import optimizer_steps
 from tokenloom.nodes.steps.batch.to_device import map_tensors
 
@@ -59,7 +59,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._stepped = Snapshot(loader.state_dict(), self._course)
         self._step_when_given = self._stepped.step
         self._to_follow: Course | None = self._course
-        self._unpace: list[Callable[[], None]] = []
+        self._pacing = ExitStack()
         accelerator.register_for_checkpointing(self)
         if check and model is not None:
             refuse_a_wrong_model(loader, model, loss=normalize, whole_batches=True)
@@ -85,10 +85,8 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.begin()
         try:
             yield from self._hand_out()
-            size, batches = (
-                accelerator.gradient_accumulation_steps,
-                fitted(self._read(), idle_keys(loader, self._model)),
-            )
+            size = accelerator.gradient_accumulation_steps
+            batches = fitted(self._read(size), idle_keys(loader, self._model))
             for step in optimizer_steps(
                 batches, size, accelerator.device, normalize=self._normalize, context_parallel=self._parts
             ):
@@ -126,22 +124,20 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def _follow(self, saved: Course) -> None:
         """Only once the loop starts, since a scheduler may be prepared last."""
         course = saved.laid_out_as(self._laid_out_now())
-        paced = [one for one in self._accelerator._schedulers if one.step_with_optimizer]
+        schedulers = [one for one in self._accelerator._schedulers if one.step_with_optimizer]
         is_changed = (course.pace, course.ranks) != (saved.pace, saved.ranks)
-        self._course = with_schedules(course, saved, (one.scheduler for one in paced), is_changed)
+        self._course = with_schedules(course, saved, (one.scheduler for one in schedulers), is_changed)
         self._to_follow = None
-        while self._unpace:
-            self._unpace.pop()()
-        for prepared in paced if course.resized or course.ranks != course.first_ranks else ():
+        self._pacing.close()
+        for prepared in schedulers if course.resized or course.ranks != course.first_ranks else ():
             # Accelerate's own wrapper makes a step for each process.
             each = course.first_ranks if type(prepared) is AcceleratedScheduler and not prepared.split_batches else 1
-            self._unpace.append(pace(prepared.scheduler, since_last_call(partial(self._steps_times, each))))
+            self._pacing.enter_context(paced(prepared.scheduler, since_last_call(partial(self._steps_times, each))))
 
     def _steps_times(self, each: int) -> int:
         return self.steps * each
 
-    def _read(self) -> Iterator[Any]:
-        size = self._accelerator.gradient_accumulation_steps
+    def _read(self, size: int) -> Iterator[Any]:
         self.loader.start_of_pass()
         for batch, course in self._course.at(self.loader, size).batches(self.loader, size):
             self._course = course
@@ -153,4 +149,4 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
             if not self._rest_of_step:
                 self._stepped = Snapshot(self.loader.state_dict(), self._course)
                 self.end_of_dataloader = self._ends_pass
-            yield in_full_precision(map_tensors(batch, lambda tensor: tensor.to(self._accelerator.device)))
+            yield map_tensors(batch, lambda tensor: tensor.to(self._accelerator.device))

@@ -9,12 +9,10 @@ from typing import Any
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.model_check.signature import untaken
-from tokenloom.graphs.model_check.trial import CannotTry, collate_of
+from tokenloom.graphs.model_check.trial import CannotTry, isolates, pads_left
 from tokenloom.graphs.state.saved import gather_state, read_header
 from tokenloom.graphs.trainers.course import COURSE_KEY, Course
 from tokenloom.graphs.trainers.precision import in_full_precision
-from tokenloom.nodes.steps.batch.packed import LabelPacked
-from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.schemas.batch import FLASH_KEYS, Batch
 from tokenloom.schemas.errors import OptionError, StateError
 
@@ -25,6 +23,20 @@ def from_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f'{error}. Run: pip install "tokenloom[{extra}]"', name=error.name) from error
+
+
+@contextmanager
+def with_attributes(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets them on the instance for a while, also in place of a method."""
+    own = vars(owner)
+    before = {name: own[name] for name in values.keys() & own.keys()}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
 
 
 def require_methods(parent: type, *names: str) -> None:
@@ -51,9 +63,8 @@ def refuse_a_wrong_model(loader: Loader[Any], model: Any, *, loss: bool, whole_b
 
 def idle_keys(loader: Loader[Any], model: Any) -> set[str]:
     """Those that only help some models, and that this one's forward does not take."""
-    settings = loader.assembly.settings
-    keys = {"use_cache", "num_items_in_batch", *(() if settings.get("cu_seqlens") else FLASH_KEYS)}
-    if settings.get("padding_side") == "left":
+    keys = {"use_cache", "num_items_in_batch", *(() if loader.assembly.settings.get("cu_seqlens") else FLASH_KEYS)}
+    if pads_left(loader.assembly):
         keys.add("position_ids")
     return set() if model is None else untaken(model, keys)
 
@@ -65,10 +76,6 @@ def fitted(batches: Iterable[Any], idle: Collection[str]) -> Iterator[Any]:
         yield in_full_precision(batch)
 
 
-def gives_pairs(loader: Loader[Any]) -> bool:
-    return isinstance(collate_of(loader.assembly), LabelPairs)
-
-
 def check_parallelism(loader: Loader[Any], context_parallel: int, sequence_parallel: int) -> None:
     """For the kinds that Accelerate sets up."""
     if sequence_parallel > 1:
@@ -76,8 +83,8 @@ def check_parallelism(loader: Loader[Any], context_parallel: int, sequence_paral
             f"DeepSpeed's sequence parallelism wants other batches on each of its {sequence_parallel} ranks, and reads "
             "ahead of any checkpoint. Set sp_size=1, and use context parallelism for long rows."
         )
-    collate, is_left = collate_of(loader.assembly), loader.assembly.settings.get("padding_side") == "left"
-    if context_parallel > 1 and (is_left or (isinstance(collate, LabelPacked) and collate.isolate)):
+    is_left = pads_left(loader.assembly)
+    if context_parallel > 1 and (is_left or isolates(loader.assembly)):
         fault = "rows would see their padding. Pad on the right"
         fault = fault if is_left else "packed documents would see each other. Pass isolate=False to train on whole rows"
         raise OptionError(f"Accelerate's context parallelism drops the attention mask, so {fault}, or set cp_size=1.")

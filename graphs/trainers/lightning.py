@@ -1,9 +1,9 @@
 """A loader under Lightning."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokenloom.graphs.loader import Loader
@@ -20,9 +20,10 @@ from tokenloom.graphs.trainers.common import (
     refuse_a_wrong_model,
     require_methods,
     validation_passes,
+    with_attributes,
 )
 from tokenloom.graphs.trainers.course import Asked, Course
-from tokenloom.graphs.trainers.schedules import pace, since_last_call, with_schedules
+from tokenloom.graphs.trainers.schedules import paced, since_last_call, with_schedules
 from tokenloom.graphs.trainers.steps import context_parallel_size, optimizer_steps
 from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.errors import OptionError
@@ -61,7 +62,7 @@ class LoaderDataModule(LightningDataModule):
         """After the last optimizer step, while no pass is under way."""
         self._max_steps: int | None = None
         """The user's, from the start of a fit to its end."""
-        self._unpace: list[Callable[[], None]] = []
+        self._pacing = ExitStack()
 
     @cached_property
     def loader(self) -> Loader[Any]:
@@ -102,8 +103,7 @@ class LoaderDataModule(LightningDataModule):
         self._end_fit()
 
     def _end_fit(self) -> None:
-        while self._unpace:
-            self._unpace.pop()()
+        self._pacing.close()
         if self._max_steps is not None:
             self.trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
 
@@ -165,8 +165,10 @@ class LoaderDataModule(LightningDataModule):
                 "Neither max_steps under manual optimization nor a scheduler with a frequency can follow steps of "
                 "another size. Resume with the same product of ranks, batch size and accumulation."
             )
+        # A schedule's function may read the user's max_steps anew at each step.
+        as_given = partial(with_attributes, trainer.fit_loop.epoch_loop, max_steps=self._max_steps)
         for config in configs:
-            self._unpace.append(pace(config.scheduler, since_last_call(self._ticks), self._with_the_users_max_steps))
+            self._pacing.enter_context(paced(config.scheduler, since_last_call(self._ticks), as_given))
         self._end_after(trainer.global_step, self._course)
 
     def _ticks(self) -> int:
@@ -176,16 +178,6 @@ class LoaderDataModule(LightningDataModule):
     def _end_after(self, step: int, course: Course | None) -> None:
         if course and course.resized and course.length:
             self.trainer.fit_loop.epoch_loop.max_steps = step + course.steps_left
-
-    @contextmanager
-    def _with_the_users_max_steps(self) -> Iterator[None]:
-        """A schedule's function may read them anew at each step."""
-        loop = self.trainer.fit_loop.epoch_loop
-        ours, loop.max_steps = loop.max_steps, self._max_steps
-        try:
-            yield
-        finally:
-            loop.max_steps = ours
 
     def _refuse_short_steps_under_deepspeed(self) -> None:
         loader, size = self.loader, self.trainer.accumulate_grad_batches

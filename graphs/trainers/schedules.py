@@ -1,8 +1,8 @@
 """Making a learning rate's schedule follow a run's course, whatever size its steps have by now."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tokenloom.graphs.trainers.course import Course
@@ -11,10 +11,11 @@ from tokenloom.schemas.errors import OptionError
 _PROBES = sorted({round(1.5**power) for power in range(40)})
 
 
-def pace(
+@contextmanager
+def paced(
     scheduler: Any, due: Callable[[], int], around: Callable[[], AbstractContextManager[Any]] = nullcontext
-) -> Callable[[], None]:
-    """Each `step()` then makes as many steps as are due. It gives a function that undoes this.
+) -> Iterator[None]:
+    """Each `step()` then makes as many steps as are due.
 
     The class changes and not the object, since trainers and callbacks hold that, and save its attributes.
     """
@@ -26,7 +27,10 @@ def pace(
                 kind.step(self, *args, **kwargs)
 
     scheduler.__class__ = type(kind.__name__, (kind,), {"step": step})
-    return lambda: setattr(scheduler, "__class__", kind)
+    try:
+        yield
+    finally:
+        scheduler.__class__ = kind
 
 
 def since_last_call(ticks: Callable[[], int]) -> Callable[[], int]:

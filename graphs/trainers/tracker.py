@@ -1,7 +1,8 @@
 """A run of the transformers Trainer: its position, its end and its checkpoints."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 from fractions import Fraction
 from functools import cache
 from statistics import fmean
@@ -13,7 +14,7 @@ from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.state.stats import epochs_by_lane
 from tokenloom.graphs.trainers.common import Snapshot, load_checkpointed, no_saved_state
 from tokenloom.graphs.trainers.course import Asked, Course
-from tokenloom.graphs.trainers.schedules import pace, with_schedules
+from tokenloom.graphs.trainers.schedules import paced, with_schedules
 from tokenloom.schemas.errors import OptionError
 
 STATE_KEY = "tokenloom"
@@ -29,8 +30,7 @@ class Tracker(TrainerCallback):
     def __init__(self, loader: Loader[Any], args: Any) -> None:
         """It writes the run's steps into `args`, where the Trainer wants them."""
         self.loader, self._given, self._count = loader, Snapshot(loader.state_dict()), cache(loader.count)
-        self._unpace: Callable[[], None] = lambda: None
-        self._has_counted = False
+        self._pacing = ExitStack()
         if not _max_steps_in(args):
             args.max_steps = max(1, self._steps_left(args, loader.progress["epoch"]))
             setattr(args, _DERIVED, args.max_steps)
@@ -56,7 +56,7 @@ class Tracker(TrainerCallback):
         self._own_scheduler = own_scheduler
 
     def end(self) -> None:
-        self._unpace()
+        self._pacing.close()
         self.loader.close()
 
     def one_pass(self) -> Iterator[Any]:
@@ -77,7 +77,7 @@ class Tracker(TrainerCallback):
             )
         if self._own_scheduler:
             self.course = with_schedules(self.course, self._before, [scheduler], self.course.pace != self._before.pace)
-        self._unpace = pace(scheduler, lambda: self.course.ticks - self._ticks)
+        self._pacing.enter_context(paced(scheduler, lambda: self.course.ticks - self._ticks))
         self.on_step_end(args, state, control)
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
@@ -89,7 +89,8 @@ class Tracker(TrainerCallback):
 
     def _part_of_the_epochs(self) -> float:
         loader, progress = self.loader, self.loader.progress
-        rows = loader.options.epoch_size or (self._has_counted and self._count() * loader.layout.global_batch)
+        is_counted = self._count.cache_info().currsize  # A figure for the log is not worth reading the data.
+        rows = loader.options.epoch_size or (is_counted and self._count() * loader.layout.global_batch)
         if rows or not progress["epoch_row"]:
             return progress["epoch"] + min(0.999, progress["epoch_row"] * loader.layout.together / (rows or 1))
         read = fmean(one for own in epochs_by_lane(progress).values() for one in own)
@@ -104,7 +105,6 @@ class Tracker(TrainerCallback):
         room = loader.assembly.batcher.budget.rows_left(progress["tokens"], layout.together) / layout.global_batch
         if options.max_tokens is not None:
             room = math.floor(room) if options.drop_last else math.ceil(room)
-        self._has_counted = loader.finite
         whole, end = (self._count(), first_epoch + args.num_train_epochs) if loader.finite else (room, 1)
         used = math.ceil(progress["epoch_row"] * layout.together / layout.global_batch) * loader.finite
         steps, number = 0, progress["step"]

@@ -8,13 +8,13 @@ from typing import Any
 
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import ONE_PROCESS_ON_SEVERAL_GPUS
+from tokenloom.graphs.model_check.trial import gives_pairs
 from tokenloom.graphs.trainers.common import (
     Passes,
     check_parallelism,
     check_ranks,
     fitted,
     from_extra,
-    gives_pairs,
     idle_keys,
     refuse_a_wrong_model,
     require_methods,
@@ -40,7 +40,13 @@ _LOADERS_OPTIONS = {
     "data_seed": "seed",
     "train_sampling_strategy": "shuffle and group_by_length",
 }
-_PRIVATE = "_prepare_inputs", "_inner_training_loop", "_prepare_for_training", "_save_checkpoint"
+_PRIVATE = (
+    "_prepare_inputs",
+    "_inner_training_loop",
+    "_prepare_for_training",
+    "_save_checkpoint",
+    "_track_num_input_tokens",
+)
 
 
 class WithLoaders(Weighing):
@@ -61,7 +67,7 @@ class WithLoaders(Weighing):
     def _refuse_misfit(self, loader: Loader[Any]) -> None:
         if self._loss_is_the_users():
             return
-        if gives_pairs(loader):
+        if gives_pairs(loader.assembly):
             raise OptionError(
                 "This loader gives preference pairs, so the model's own loss would train on the rejected answers too. "
                 "Use tokenloom.graphs.trainers.trl.LoaderDPOTrainer, or write a loss in a subclass's compute_loss."
@@ -192,9 +198,8 @@ class LoaderTrainer(WithLoaders):
         check: bool = True,
         **others: Any,
     ) -> None:
-        held = others.get("eval_dataset")
-        data = held.values() if isinstance(held, dict) else [held]
-        report_collator(others.get("data_collator"), all(one is None or isinstance(one, Loader) for one in data))
+        only_loaders = all(isinstance(one, Loader) for one in each_of(others.get("eval_dataset")))
+        report_collator(others.get("data_collator"), only_loaders)
         tracker = fit_arguments(args, train_dataset)
         super().__init__(model, args=args, train_dataset=train_dataset, **others)
         self._refuse_misfit(train_dataset)
@@ -207,13 +212,18 @@ def fit_arguments(args: TrainingArguments, loader: Loader[Any]) -> Tracker:
             f"The Trainer of transformers {transformers.__version__} would carry an epoch's last batches over into the "
             f'next epoch\'s step. Run: pip install "transformers>={_STEPS_ON_A_SHORT_GROUP}"'
         )
-    require_methods(Trainer, *_PRIVATE, "_track_num_input_tokens")
+    require_methods(Trainer, *_PRIVATE)
     for name, option in _LOADERS_OPTIONS.items():
         if getattr(args, name, None) != getattr(type(args), name, None):
             warnings.warn(f"{name} has no effect on a loader, which has {option}.", stacklevel=3)
     args.per_device_train_batch_size, args.ignore_data_skip = loader.layout.batch_size, True
     args.auto_find_batch_size = False  # Each new try would lose the batches of the one before.
     return Tracker(loader, args)
+
+
+def each_of(data: Any) -> list[Any]:
+    """What a Trainer takes as data may be one set, a dict of them, or None."""
+    return [one for one in (data.values() if isinstance(data, dict) else [data]) if one is not None]
 
 
 def report_collator(collator: Any, only_loaders: bool) -> None:

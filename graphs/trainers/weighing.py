@@ -9,7 +9,8 @@ from transformers import Trainer
 
 from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check.signature import is_stock
-from tokenloom.graphs.trainers.common import gives_pairs
+from tokenloom.graphs.model_check.trial import gives_pairs
+from tokenloom.graphs.trainers.common import with_attributes
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 
 
@@ -26,7 +27,8 @@ class Weighing(Trainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
         if batches and hasattr(batches[0], "info"):
-            own = [sum(map(self._weight_of, batches)), sum(batch.info.num_tokens for batch in batches)]
+            weights = (self._weight_of(batch, self._targets_in(batch)) for batch in batches)
+            own = [sum(weights), sum(batch.info.num_tokens for batch in batches)]
             weight, tokens = self.accelerator.reduce(torch.tensor(own, device=self.args.device), "sum").tolist()
             ranks = self.accelerator.num_processes
             self._step_weight = weight / ranks if self.args.average_tokens_across_devices else own[0]
@@ -37,11 +39,12 @@ class Weighing(Trainer):
         if not hasattr(inputs, "info") or self.loss_is_scaled_for_ga:
             return super().training_step(model, inputs, *args, **kwargs)
         # A loss of the user's own may need no targets at all.
-        total = self._step_weight
-        share = self._weight_of(inputs) / total if total else 1 / self.current_gradient_accumulation_steps
+        total, targets = self._step_weight, self._targets_in(inputs)
+        share = self._weight_of(inputs, targets) / total if total else 1 / self.current_gradient_accumulation_steps
         if not share and self._loss_is_the_users():
             inputs = self._with_targets(inputs)
-        with self._as_a_step_of_its_own(inputs, share):
+            targets = self._targets_in(inputs)
+        with self._as_a_step_of_its_own(targets, share):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,8 +59,9 @@ class Weighing(Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(inputs, "info"):
             return super().prediction_step(model, inputs, *args, **kwargs)
-        weight = self._weight_of(inputs)
-        with self._as_a_step_of_its_own(inputs, 1):
+        targets = self._targets_in(inputs)
+        weight = self._weight_of(inputs, targets)
+        with self._as_a_step_of_its_own(targets, 1):
             loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
         if loss is not None:
             self._eval_sums += torch.stack([loss.float() * weight, self._eval_sums.new_tensor(weight)])
@@ -66,8 +70,8 @@ class Weighing(Trainer):
         return loss, *(None if output is None else pad(output, dim=0, pad_index=-100) for output in outputs)
 
     @contextmanager
-    def _as_a_step_of_its_own(self, batch: Batch, share: float) -> Iterator[None]:
-        compute, targets = self.compute_loss, self._targets_in(batch)
+    def _as_a_step_of_its_own(self, targets: int, share: float) -> Iterator[None]:
+        compute = self.compute_loss
 
         def weighed(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("num_items_in_batch") is not None:
@@ -79,8 +83,8 @@ class Weighing(Trainer):
             return (loss, *outputs) if outputs else loss
 
         with (
-            _with_attributes(self, compute_loss=weighed, current_gradient_accumulation_steps=1),
-            _with_attributes(self.args, average_tokens_across_devices=False),
+            with_attributes(self, compute_loss=weighed, current_gradient_accumulation_steps=1),
+            with_attributes(self.args, average_tokens_across_devices=False),
         ):
             yield
 
@@ -100,8 +104,8 @@ class Weighing(Trainer):
         owners = (getattr(type(self), name).__module__ for name in ("compute_loss", "training_step"))
         return not all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
 
-    def _weight_of(self, batch: Batch) -> int:
-        return batch.info.filler.count(False) if gives_pairs(self._batches_of) else self._targets_in(batch)
+    def _weight_of(self, batch: Batch, targets: int) -> int:
+        return batch.info.filler.count(False) if gives_pairs(self._batches_of.assembly) else targets
 
     def _targets_in(self, batch: Batch) -> int:
         """From the labels where it can, since a later step may have changed them."""
@@ -116,16 +120,3 @@ class Weighing(Trainer):
         if isinstance(inputs, Batch):
             inputs = inputs | {"attention_mask": torch.tensor(inputs.info.num_tokens)}
         super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
-
-
-@contextmanager
-def _with_attributes(owner: Any, **values: Any) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name] for name in values.keys() & own.keys()}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)

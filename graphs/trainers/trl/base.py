@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import Trainer
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.trainers.transformers import WithLoaders, fit_arguments, report_collator
+from tokenloom.graphs.trainers.transformers import WithLoaders, each_of, fit_arguments, report_collator
 from tokenloom.schemas.errors import OptionError
 
 _CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
@@ -44,12 +44,11 @@ class TrlWithLoaders(WithLoaders):
         given = inspect.signature(self._parent).bind(*arguments, **keywords).arguments
         given["args"] = given.get("args") or self._config()
         train, held = given.get("train_dataset"), given.get("eval_dataset")
-        data = [train, *(held.values() if isinstance(held, dict) else [held])]
+        data = each_of(train) + each_of(held)
         loaders = [one for one in data if isinstance(one, Loader)]
         tracker = fit_arguments(given["args"], train) if isinstance(train, Loader) else None
-        only_loaders = all(one is None or isinstance(one, Loader) for one in data)
         if loaders:
-            self._report_unused(given, only_loaders)
+            self._report_unused(given, only_loaders=len(loaders) == len(data))
         if loaders and loaders[0].encoder and given.get("processing_class") is None:
             given["processing_class"] = deepcopy(loaders[0].encoder.tokenizer)  # TRL sets its pad token.
         self._before_parent(given["args"], train)
@@ -77,8 +76,7 @@ class TrlWithLoaders(WithLoaders):
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         """TRL's own would prepare a loader as a dataset. The Trainer's comes back here for each entry of a dict."""
-        data = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-        if any(map(self._loader_in, data)):
+        if any(map(self._loader_in, each_of(eval_dataset))):
             return Trainer.evaluate(self, eval_dataset, *args, **kwargs)
         return super().evaluate(eval_dataset, *args, **kwargs)
 

@@ -1,7 +1,6 @@
 """Preference tuning."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch.nn.functional import pad
 from trl import DPOConfig, DPOTrainer
 
 from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.trainers.common import gives_pairs, require_methods
+from tokenloom.graphs.model_check.trial import gives_pairs
+from tokenloom.graphs.trainers.common import require_methods, with_attributes
 from tokenloom.graphs.trainers.trl.base import StandIn, TrlWithLoaders
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
@@ -36,7 +36,7 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
 
     def _refuse_misfit(self, loader: Loader[Any]) -> None:
         super()._refuse_misfit(loader)
-        if not gives_pairs(loader):
+        if not gives_pairs(loader.assembly):
             raise OptionError("This loader gives no preference pairs. Use graphs.dpo, or LoaderSFTTrainer.")
         if self.precompute_ref_logps and not _has_reference(loader):
             raise OptionError(
@@ -57,17 +57,16 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
         with self._gathering_real_pairs(inputs):
             return super().compute_loss(model, theirs | {"completion_mask": inputs["loss_mask"]}, return_outputs)
 
-    @contextmanager
-    def _gathering_real_pairs(self, batch: Batch) -> Iterator[None]:
+    def _gathering_real_pairs(self, batch: Batch) -> AbstractContextManager[None]:
         """TRL gathers a value per pair for its logs. In an epoch's last step the ranks have unequal numbers of them."""
         gather, real = self.accelerator.gather, ~torch.tensor(batch.info.filler, device=self.args.device)
         room = (0, int(gather(real.new_tensor(len(real), dtype=torch.int64)).max()) - len(real))
         all_real = gather(pad(real, room))
-        self.accelerator.gather = lambda value: gather(pad(value, room))[all_real] if value.ndim else gather(value)
-        try:
-            yield
-        finally:
-            del self.accelerator.gather
+
+        def of_real_pairs(value: torch.Tensor) -> Any:
+            return gather(pad(value, room))[all_real] if value.ndim else gather(value)
+
+        return with_attributes(self.accelerator, gather=of_real_pairs)
 
 
 def _has_reference(loader: Loader[Any]) -> bool:
