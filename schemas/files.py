@@ -35,6 +35,14 @@ class DataFile:
     line_at: Callable[[int], int | None] | None = None
     """Finds the line at a byte, where that is worth the reading."""
 
+    @property
+    def revision(self) -> str | None:
+        return self.meta.get("revision")
+
+    @property
+    def saved_as(self) -> str | None:
+        return self.meta.get("saved_as")
+
     def locate(self, position: int) -> tuple[str, int]:
         """The unit and number by which a person finds this position."""
         line = self.line_at(position) if self.line_at else None

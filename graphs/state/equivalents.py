@@ -108,7 +108,7 @@ def _only_chooses_files(assembly: Assembly, name: str, option: str) -> bool:
     source = assembly.chains.sources[name]
     if option == "dataset_split" and not any(group.split for group in source.file_groups):
         return True  # It chooses among records, as it did not before.
-    lists_the_same = source.left_out or not any("saved_as" in file.meta for file in source.files)
+    lists_the_same = source.left_out or all(file.saved_as is None for file in source.files)
     return option in ("dataset_split", "dataset_config") and source.whole_folders and lists_the_same
 
 

@@ -88,7 +88,7 @@ def _source_print(source: Source[Options], shared: Mapping[str, Any]) -> SourceP
     own = {name: value for name, value in _shaping(source.options, source.geometry).items() if value != shared[name]}
     if source.indexed and (group := shards_per_group(source)) < len(source.index.files):
         own["shards shuffled together (all, if local and not compressed)"] = group
-    if revisions := {file.meta["revision"] for file in source.files if "revision" in file.meta}:
+    if revisions := {file.revision for file in source.files if file.revision is not None}:
         own["revision"] = sorted(revisions)
     few = len(source.files) <= _MOST_FILES_LISTED
     return SourcePrint(

@@ -1,18 +1,11 @@
 """From the earlier formats of the state to today's."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from tokenloom.nodes.io.formats.jsonl import holds_records_under_a_key
-from tokenloom.nodes.io.formats.megatron import MegatronTable
-from tokenloom.nodes.io.formats.token_delimiter import Delimiter, delimiter_of
-from tokenloom.nodes.io.formats.token_header import header_of
-from tokenloom.nodes.io.read.text_start import start_of
-from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.mix import mix_in
-from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import KIB, NO_LIMIT, Geometry
 from tokenloom.schemas.state import Header, LaneEntry
 
@@ -82,28 +75,3 @@ def _tokens_in_format_1(header: Header) -> int:
     options = header.fingerprint.options
     together = int(str(options.get("packing")).partition("doc_aware_k")[2] or 1)
     return header.row * together * int(options.get("seq_len") or 0)
-
-
-def has_other_records(source: Source[Any], file: DataFile, reading: int) -> bool:
-    """Whether that reading divided the file in another way. Format 1 has no checksum that would tell."""
-    if reading < 3 and file.format in ("bin", "npy") and (eos := source.reading.eos_id) is not None:
-        is_flat = header_of(file, source.options).row_length is None
-        return is_flat and delimiter_of(file, source.reading) != Delimiter(eos, False)
-    if reading < 3 and ("separator" in file.meta or _has_records_under_a_key(source, file)):
-        return True
-    if reading > 1:
-        return False
-    if file.format == "megatron":
-        return MegatronTable(file, source.reading).by_sequence
-    by_lines = file.format in ("jsonl", "csv", "tsv") or (file.format == "text" and source.options.text_unit != "file")
-    return by_lines and start_of(file, source.options).ends_lines_in_cr
-
-
-def _has_records_under_a_key(source: Source[Any], file: DataFile) -> bool:
-    is_one_value = file.format in ("json", "jsonl") and start_of(file, source.options).is_one_value
-    return is_one_value and holds_records_under_a_key(file, source.reading)
-
-
-def may_have_skipped_rows(source: Source[Any], file: DataFile, reading: int) -> bool:
-    """Reading 1 took a row for broken where a space came before a quoted value."""
-    return reading == 1 and file.format in ("csv", "tsv") and source.options.on_error != "raise"

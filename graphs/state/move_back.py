@@ -12,7 +12,7 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.graphs.assembly import Assembly
-from tokenloom.graphs.state.migrate import has_other_records, may_have_skipped_rows
+from tokenloom.graphs.state.old_readings import has_other_records, may_have_skipped_rows
 from tokenloom.nodes.core.ledger import Ledger, log
 from tokenloom.nodes.core.node import State, restore, upstream
 from tokenloom.nodes.core.window import Window, changed_data, epochs_done
