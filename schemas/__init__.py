@@ -14,6 +14,7 @@ from tokenloom.schemas.errors import (
 )
 from tokenloom.schemas.files import Origin
 from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records, Row, RowBlock, Step
+from tokenloom.schemas.origins import Origins
 
 __all__ = [
     "Batch",
@@ -24,6 +25,7 @@ __all__ = [
     "FileError",
     "OptionError",
     "Origin",
+    "Origins",
     "RawRecords",
     "ReadError",
     "RecordError",

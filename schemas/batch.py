@@ -1,5 +1,6 @@
 """What a loader yields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -41,7 +42,7 @@ class BatchInfo:
     ids: list[Any]
     """The records' own ids, where they have them."""
     metrics: dict[str, float] = field(default_factory=dict)
-    places: list[list[Place]] = field(default_factory=list, repr=False)
+    places: Sequence[Sequence[Place]] = field(default_factory=list, repr=False)
     after: dict[str, Any] = field(default_factory=dict, repr=False)
     objective: Objective = "causal"
     """What the labels are: the next tokens, the hidden ones, or a decoder's own sequence."""

@@ -1,4 +1,7 @@
-"""The items that pass between nodes, in the order of a graph. A node never changes an item that it was given."""
+"""The items that pass between nodes, in the order of a graph. A node never changes an item that it was given.
+
+An item that has origins may be given them as a list of pairs, which its constructor converts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +10,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, InstanceOf, NonNegativeInt, model_validator
+from pydantic import ConfigDict, InstanceOf, NonNegativeInt, SkipValidation, model_validator
 
 from tokenloom.schemas.checks import CHECK_INSTANCES, Flags, Ids, Offsets
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.files import DataFile, Place
+from tokenloom.schemas.origins import Origins
 
 
 class Item:
@@ -45,26 +49,34 @@ class Chunk(Item):
     file: InstanceOf[DataFile]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Places(Item):
     """A block of records that are chosen but not yet fetched."""
 
-    origins: InstanceOf[list[Place]]
+    origins: InstanceOf[Origins]
     epoch: NonNegativeInt = 0
 
+    def __init__(self, origins: Sequence[Place], epoch: int = 0) -> None:
+        self.origins, self.epoch = Origins.from_pairs(origins), epoch
+
     def take(self, indices: Sequence[int]) -> "Places":
-        return Places([self.origins[i] for i in indices], self.epoch)
+        return Places(self.origins.take(indices), self.epoch)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class RawRecords(Item):
     """A block of records as read: `bytes` of JSON, or the values of a format that needs no parsing."""
 
     values: InstanceOf[list[Any]]
-    origins: InstanceOf[list[Place]]
+    origins: SkipValidation[Origins]
     sizes: InstanceOf[list[int]]
     """Each record's bytes, which count toward the shuffle window."""
     epoch: NonNegativeInt = 0
+
+    def __init__(self, values: list[Any], origins: Sequence[Place], sizes: list[int], epoch: int = 0) -> None:
+        self.values, self.sizes, self.epoch = values, sizes, epoch
+        # `in_blocks` fills an empty block in place, so that one keeps its list.
+        self.origins = Origins.from_pairs(origins) if origins else origins  # type: ignore[assignment]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -72,19 +84,20 @@ class RawRecords(Item):
         return self
 
     def take(self, indices: Sequence[int]) -> "RawRecords":
-        values, origins, sizes = self.values, self.origins, self.sizes
-        return RawRecords(
-            [values[i] for i in indices], [origins[i] for i in indices], [sizes[i] for i in indices], self.epoch
-        )
+        values, origins, sizes = self.values, Origins.from_pairs(self.origins).take(indices), self.sizes
+        return RawRecords([values[i] for i in indices], origins, [sizes[i] for i in indices], self.epoch)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Records(Item):
     """A block of parsed records."""
 
     values: InstanceOf[list[Any]]
-    origins: InstanceOf[list[Place]]
+    origins: InstanceOf[Origins]
     epoch: NonNegativeInt = 0
+
+    def __init__(self, values: list[Any], origins: Sequence[Place], epoch: int = 0) -> None:
+        self.values, self.origins, self.epoch = values, Origins.from_pairs(origins), epoch
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -92,18 +105,30 @@ class Records(Item):
         return self
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Documents(Item):
     """A block of tokenized documents: document i is `ids[offsets[i]:offsets[i + 1]]`, and none is empty."""
 
     ids: Ids
     offsets: Offsets
-    origins: InstanceOf[list[Place]]
+    origins: InstanceOf[Origins]
     epoch: NonNegativeInt = 0
     loss: Flags | None = None
     """Whether each token is a target. None means all are."""
     extras: InstanceOf[list[dict[str, Any]]] | None = None
     """Each document's other fields, such as its "id"."""
+
+    def __init__(
+        self,
+        ids: NDArray[np.int32],
+        offsets: NDArray[np.int64],
+        origins: Sequence[Place],
+        epoch: int = 0,
+        loss: NDArray[np.bool_] | None = None,
+        extras: list[dict[str, Any]] | None = None,
+    ) -> None:
+        self.ids, self.offsets, self.origins = ids, offsets, Origins.from_pairs(origins)
+        self.epoch, self.loss, self.extras = epoch, loss, extras
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -165,20 +190,20 @@ class Documents(Item):
         return Documents(
             np.concatenate([block.ids for block in blocks]),
             np.concatenate([*offsets, starts[-1:]]),
-            list(chain.from_iterable(block.origins for block in blocks)),
+            Origins.join(block.origins for block in blocks),
             blocks[0].epoch,
             np.concatenate(losses) if losses else None,
             list(chain.from_iterable(extras)) if extras else None,
         )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Row(Item):
     """What will be one row of a batch. Its arrays may be views of a block, so they must not be changed."""
 
     fields: InstanceOf[dict[str, Any]]
     """Unpadded arrays and other values by name. "id", if present, goes to `batch.info.ids`."""
-    origins: InstanceOf[list[Place]]
+    origins: InstanceOf[Origins]
     tokens: NonNegativeInt = 0
     """How many tokens it adds to its source's count."""
     epoch: NonNegativeInt = 0
@@ -188,6 +213,21 @@ class Row(Item):
     """Whether it only keeps the ranks in step, and so has no loss."""
     documents: NonNegativeInt = 0
     """How many documents the packer took for it, where a graph reports that."""
+
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        origins: Sequence[Place],
+        tokens: int = 0,
+        epoch: int = 0,
+        offset: int = 0,
+        filler: bool = False,
+        documents: int = 0,
+    ) -> None:
+        # The test spares every row a call.
+        self.origins = origins if type(origins) is Origins else Origins.from_pairs(origins)
+        self.fields, self.tokens, self.epoch = fields, tokens, epoch
+        self.offset, self.filler, self.documents = offset, filler, documents
 
     def with_fields(self, fields: dict[str, Any]) -> "Row":
         return Row(fields, self.origins, self.tokens, self.epoch, self.offset, self.filler, self.documents)

@@ -1,14 +1,15 @@
 """Keyed randomness. It depends on no generator's state and on no library's version, so streams never drift."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.schemas.files import DataFile, Place
+from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Documents, Records, Row
+from tokenloom.schemas.origins import Origins
 
 Integers = NDArray[np.integer[Any]]
 
@@ -25,17 +26,19 @@ def random_for(item: Row | Records | Documents, seed: int, purpose: str, size: i
     """
     if isinstance(item, Row):
         # A filler may come from nowhere.
-        place = [(file.source, item.epoch, file.name, position) for file, position in item.origins[:1]]
-        return uniform(key_of(seed, purpose, *(place[0] if place else ()), item.offset), np.arange(size))
+        if not item.origins:
+            return uniform(key_of(seed, purpose, item.offset), np.arange(size))
+        file, position = item.origins[0]
+        key = key_of(seed, purpose, file.source, item.epoch, file.name, position, item.offset)
+        return uniform(key, np.arange(size))
     of_records = hashes(*keyed(item.origins, lambda file: key_of(seed, purpose, file.source, item.epoch, file.name)))
     return uniform(of_records[:, None], np.arange(size))
 
 
-def keyed(places: Sequence[Place], key_for: Callable[[DataFile], int]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-    """Each place's key, made once for its file, and its position: the arguments of `hashes` or `uniform`."""
-    keys = {file: key_for(file) for file in {file for file, _ in places}}
-    of_files = np.array([keys[file] for file, _ in places], np.uint64)
-    return of_files, np.array([position for _, position in places], np.int64)
+def keyed(origins: Origins, key_for: Callable[[DataFile], int]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+    """Each record's key, made once for its file, and its position: the arguments of `hashes` or `uniform`."""
+    origins = origins.compact()
+    return np.array(list(map(key_for, origins.files)), np.uint64)[origins.numbers], origins.positions
 
 
 def hashes(key: int | NDArray[np.uint64], values: Integers) -> NDArray[np.uint64]:

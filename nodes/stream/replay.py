@@ -12,8 +12,8 @@ from tokenloom.nodes.core.keys import hashes
 from tokenloom.nodes.core.ledger import book
 from tokenloom.nodes.core.node import Node, State
 from tokenloom.nodes.core.window import changed_data
-from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Documents, Places, RawRecords, offsets_of
+from tokenloom.schemas.origins import Origins
 
 Held = RawRecords | Places | Documents
 _Order = NDArray[np.intp]
@@ -28,9 +28,7 @@ class Replay(Node[Held]):
     records are held as read, or as the documents that some of them became.
     """
 
-    def __init__(
-        self, held: Held, origins: list[Place], blocks: int, key: int | None, counts: Mapping[str, int]
-    ) -> None:
+    def __init__(self, held: Held, origins: Origins, blocks: int, key: int | None, counts: Mapping[str, int]) -> None:
         super().__init__()
         self.gives = type(held)
         self._held, self._key, self._counts, self._records = held, key, counts, len(origins)
@@ -82,14 +80,15 @@ class Replay(Node[Held]):
 
 def _gathered(held: Held, orders: _Order, first_epoch: int) -> Iterator[Held]:
     """A block for each row of `orders`, in consecutive epochs."""
+    flat = orders.ravel()
+    all_origins = held.origins.take(flat)
     if isinstance(held, Documents):
-        flat = orders.ravel()
         starts = held.offsets[flat]
         offsets = offsets_of(lengths := held.offsets[flat + 1] - starts)
         places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         ids, loss = held.ids[places], None if held.loss is None else held.loss[places]
     for row, order in enumerate(orders.tolist()):
-        origins, epoch = _of(held.origins, order), first_epoch + row
+        origins, epoch = all_origins[row * len(order) : (row + 1) * len(order)], first_epoch + row
         if isinstance(held, Places):
             yield Places(origins, epoch)
         elif isinstance(held, RawRecords):

@@ -5,6 +5,8 @@ from itertools import compress, repeat
 from operator import is_, is_not
 from typing import Any
 
+import numpy as np
+
 from tokenloom.nodes.core.ledger import reject
 from tokenloom.schemas.errors import RecordError, printable
 from tokenloom.schemas.files import Place
@@ -29,7 +31,7 @@ def each_record(block: Records | RawRecords, function: Callable[[Any], Any]) -> 
             results.append(DROP)
     if any(map(is_, results, repeat(DROP))):
         kept = list(map(is_not, results, repeat(DROP)))
-        results, origins = list(compress(results, kept)), list(compress(origins, kept))
+        results, origins = list(compress(results, kept)), origins.take(np.flatnonzero(kept))
     return Records(results, origins, block.epoch)
 
 

@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, cast
-from zlib import crc32
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
-from tokenloom.nodes.core.keys import key_of, permutation
+from tokenloom.nodes.core.keys import key_of, keyed, permutation
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import Window, changed_data
 from tokenloom.nodes.io.records.waiting import Waiting
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import RawRecords, offsets_of
+from tokenloom.schemas.origins import Origins
 
 _BLOCKS_AT_ONCE = 8
 """In a checksum, which copies their places."""
@@ -72,10 +73,13 @@ class Shuffle(Window[Any, RawRecords]):
         return int(item.sizes.sum()) + self._overhead * len(item.sizes)
 
     def checks(self, items: list[Waiting]) -> State:
-        """Of which records the window holds, and not of their content: the packers check that."""
+        """Of each record's file, position and size, and of the content of those that are bytes."""
         digest = 0
         for at in range(0, len(items), _BLOCKS_AT_ONCE):
-            columns = [column for item in items[at : at + _BLOCKS_AT_ONCE] for column in (item.positions, item.sizes)]
+            some = items[at : at + _BLOCKS_AT_ONCE]
+            names, positions = keyed(Origins.join(item.origins for item in some), lambda file: key_of(file.name))
+            contents = np.array([item.content for item in some], np.int64)
+            columns = [names.view(np.int64), positions, contents, *(item.sizes for item in some)]
             digest = crc32(joined(columns, np.int64).data, digest)
         return super().checks(items) | {"records": digest}
 

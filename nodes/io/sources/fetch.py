@@ -18,11 +18,12 @@ class Fetch(Map[Places, Records]):
         self._data = data
 
     def apply(self, item: Places) -> Records:
-        records = Records([], [], item.epoch)
-        for place, record in zip(item.origins, self._data.index.fetch(item.origins), strict=True):
+        records, kept = self._data.index.fetch(item.origins), []
+        for number, record in enumerate(records):
             if isinstance(record, RecordError):
                 reject(record)
             else:
-                records.values.append(record)
-                records.origins.append(place)
-        return records
+                kept.append(number)
+        if len(kept) == len(records):
+            return Records(records, item.origins, item.epoch)
+        return Records([records[number] for number in kept], item.origins.take(kept), item.epoch)

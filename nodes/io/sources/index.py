@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.nodes.core.background import at_once
 from tokenloom.nodes.core.keys import key_of
@@ -19,6 +20,7 @@ from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import DataFile, Place
 from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.origins import Origins
 
 
 def holdout_key(file: DataFile, geometry: Geometry) -> int:
@@ -62,8 +64,15 @@ class Index:
                     counts.append(last - first)
                     sizes.append(shard.size * (last - first) // shard.rows)
         self.firsts, self.counts, self.sizes = (np.array(column, np.int64) for column in (firsts, counts, sizes))
+        self._table = tuple(self.tables)
+        number_of = {file: number for number, file in enumerate(self._table)}
+        self._file_numbers = np.array([number_of[file] for file in self.files], np.int32)
         self.rows = int(self.counts.sum())
         self.rows_used = self.rows - int(self.counts[[file.left_out for file in self.files]].sum())
+
+    def origins(self, shards: NDArray[np.intp], rows: NDArray[np.int64]) -> Origins:
+        """Of rows that are counted from their shard's first. All share one table of files."""
+        return Origins(self._table, self._file_numbers[shards], self.firsts[shards] + rows)
 
     def expect(self, reader: Hashable, shards: list[int]) -> None:
         """Says which shards a reader wants soon. The next `fetch` starts on them, so skipped rows cost nothing."""
@@ -74,7 +83,7 @@ class Index:
         """The records at these places. A bad one is a RecordError in its place."""
         if self._expected:
             self._start_downloads()
-        wanted = defaultdict(list)
+        places, wanted = list(places), defaultdict(list)
         for slot, (file, _) in enumerate(places):
             wanted[file].append(slot)
         records: list[Any] = [None] * len(places)

@@ -8,9 +8,9 @@ from tokenloom.nodes.core.node import Node, State
 from tokenloom.nodes.core.window import changed_data
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Places, offsets_of
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.origins import Origins
 
 _SHARDS_AHEAD = 2
 
@@ -47,7 +47,7 @@ class Indices(Node[Places]):
         self._block_rows = min(self._geometry.indices_at_once, max(1, fitting))
         self._first, self._stop = (index.rows * number // lane.of for number in (lane.number, lane.number + 1))
         self._next: int = initial_state["row"] if initial_state else self._first
-        self._drawn: list[Place] = []
+        self._drawn = Origins.from_pairs([])
         if initial_state and initial_state.get("of", index.rows) != index.rows:
             raise changed_data()
 
@@ -64,7 +64,7 @@ class Indices(Node[Places]):
         self._next += len(block.origins)
         return self.checked(block)
 
-    def _draw(self) -> list[Place]:
+    def _draw(self) -> Origins:
         """The next few whole blocks, since permuting costs little more for many rows than for one."""
         group = int(np.searchsorted(self._groups, self._next, "right")) - 1
         low, high = self._groups[group : group + 2].tolist()
@@ -78,8 +78,7 @@ class Indices(Node[Places]):
         index, shards = self._data.index, self._order[slots]
         if index.is_remote:
             index.expect(self._lane, self._order[self._soon_wanted(group, slots, stop)].tolist())
-        positions = rows - self._starts[slots] + index.firsts[shards]
-        return list(zip([index.files[shard] for shard in shards.tolist()], positions.tolist(), strict=True))
+        return index.origins(shards, rows - self._starts[slots])
 
     def _soon_wanted(self, group: int, slots: NDArray[np.intp], drawn_to: int) -> slice:
         """The shards of this group and, from its middle on, of the next. In file order, those drawn and a few more."""

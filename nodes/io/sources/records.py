@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ledger import count, uncounted
@@ -57,7 +58,8 @@ class DropOtherSplits(Map[Block, Block]):
     costly = False
 
     def apply(self, item: Block) -> Block:
-        kept = [number for number, (file, _) in enumerate(item.origins) if not file.left_out]
+        origins = item.origins.compact()
+        kept = np.flatnonzero(np.array([not file.left_out for file in origins.files])[origins.numbers]).tolist()
         count("dropped/other_split", len(item.origins) - len(kept))
         return item.take(kept)
 

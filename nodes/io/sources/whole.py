@@ -11,6 +11,7 @@ from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.items import Places, RawRecords
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.origins import Origins
 
 
 class Whole(NamedTuple):
@@ -30,13 +31,13 @@ def whole_of(source: Source[Options], most_bytes: int) -> Whole | None:
         size = int(source.index.sizes.sum())
         if size > most_bytes:
             return None
-        return Whole(Places(list(chain.from_iterable(block.origins for block in Indices(source)))), size)
-    records, size = RawRecords([], [], []), 0
+        return Whole(Places(Origins.join(block.origins for block in Indices(source))), size)
+    blocks, size = [], 0
     for block in Interleave(source):
         size += sum(block.sizes)
         if size > most_bytes:
             return None
-        records.values += block.values
-        records.origins += block.origins
-        records.sizes += block.sizes
-    return Whole(records, size)
+        blocks.append(block)
+    values = list(chain.from_iterable(block.values for block in blocks))
+    sizes = list(chain.from_iterable(block.sizes for block in blocks))
+    return Whole(RawRecords(values, Origins.join(block.origins for block in blocks), sizes), size)

@@ -49,12 +49,12 @@ class _Encode(ChatNode[Out]):
         records = each_record(block, lambda record: (self.render(record), self.fields_of(record)))
         sides = [side for rows, _ in records.values for row in rows for side in row]
         examples = self._tokenized(sides)
-        tokenized = Records([], [], block.epoch)
-        for (rows, fields), place in zip(records.values, records.origins, strict=True):
+        values, numbers = [], []
+        for number, (rows, fields) in enumerate(records.values):
             for row in rows:
-                tokenized.values.append((list(islice(examples, len(row))), fields))
-                tokenized.origins.append(place)
-        return each_record(tokenized, partial(_kept, self.limits))
+                values.append((list(islice(examples, len(row))), fields))
+                numbers.append(number)
+        return each_record(Records(values, records.origins.take(numbers), block.epoch), partial(_kept, self.limits))
 
     def _tokenized(self, sides: Sides) -> Iterator[Example]:
         chats, texts = self.chats, [side for side in sides if isinstance(side, Rendered)]
@@ -174,8 +174,8 @@ class EncodePairs(_Encode[RowBlock]):
 
     def apply(self, item: Records) -> RowBlock:
         pairs, rows = self.encoded(item), []
-        for ((chosen, rejected), fields), place in zip(pairs.values, pairs.origins, strict=True):
+        for ((chosen, rejected), fields), origin in zip(pairs.values, pairs.origins.singly(), strict=True):
             fields |= {"chosen": chosen.ids, "chosen_loss": chosen.loss}
             fields |= {"rejected": rejected.ids, "rejected_loss": rejected.loss}
-            rows.append(Row(fields, [place], len(chosen.ids) + len(rejected.ids), item.epoch))
+            rows.append(Row(fields, origin, len(chosen.ids) + len(rejected.ids), item.epoch))
         return RowBlock(rows, item.epoch)

@@ -1,7 +1,7 @@
 """Best-fit packing (Ding et al., "Fewer Truncations Improve Language Modeling")."""
 
 from bisect import bisect_left, insort
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from pydantic import PositiveInt
@@ -13,6 +13,7 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.base import Packer
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
+from tokenloom.schemas.origins import Origins
 
 
 class _Piece(NamedTuple):
@@ -53,7 +54,10 @@ class BestFitPack(Packer):
         if self._key is not None:
             bins = [bins[i] for i in permutation(key_of(self._key, documents.epoch, self.mark), len(bins))]
         self.mark += 1
-        return [_row_of(pieces, documents) for pieces in bins], len(documents.ids)
+        origins = documents.origins.take([piece.document for pieces in bins for piece in pieces])
+        spans = pairwise(accumulate(map(len, bins), initial=0))
+        rows = [_row_of(pieces, documents, origins[a:b]) for pieces, (a, b) in zip(bins, spans, strict=True)]
+        return rows, len(documents.ids)
 
     def _fill_bins(self, pieces: list[_Piece]) -> list[list[_Piece]]:
         bins: list[list[_Piece]] = []
@@ -72,7 +76,7 @@ class BestFitPack(Packer):
         return bins
 
 
-def _row_of(pieces: list[_Piece], documents: Documents) -> Row:
+def _row_of(pieces: list[_Piece], documents: Documents, origins: Origins) -> Row:
     ids = joined([documents.ids[start:stop] for start, stop, _ in pieces])
     fields: dict[str, Any] = {"input_ids": ids, "pieces": [stop - start for start, stop, _ in pieces]}
     if documents.loss is not None:
@@ -80,4 +84,4 @@ def _row_of(pieces: list[_Piece], documents: Documents) -> Row:
     if documents.extras is not None:
         fields["extras"] = [documents.extras[piece.document] for piece in pieces]
     offset = pieces[0].start - int(documents.offsets[pieces[0].document])
-    return Row(fields, [documents.origins[piece.document] for piece in pieces], len(ids), documents.epoch, offset)
+    return Row(fields, origins, len(ids), documents.epoch, offset)

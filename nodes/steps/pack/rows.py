@@ -48,14 +48,15 @@ class AsRows(Window[AnyBlock, Row]):
         if isinstance(block, RowBlock):
             return block.rows
         if isinstance(block, Places):
-            return [Row({}, [place], self._tokens, block.epoch) for place in block.origins]
+            return [Row({}, origin, self._tokens, block.epoch) for origin in block.origins.singly()]
         if isinstance(block, Records):
-            pairs = zip(block.values, block.origins, strict=True)
-            return [Row({"record": record}, [place], self._tokens, block.epoch) for record, place in pairs]
+            pairs = zip(block.values, block.origins.singly(), strict=True)
+            return [Row({"record": record}, origin, self._tokens, block.epoch) for record, origin in pairs]
         rows = []
-        for i, (start, stop) in enumerate(pairwise(block.offsets.tolist())):
+        spans = pairwise(block.offsets.tolist())
+        for i, (origin, (start, stop)) in enumerate(zip(block.origins.singly(), spans, strict=True)):
             fields = {**(block.extras[i] if block.extras else {}), "input_ids": block.ids[start:stop]}
             if block.loss is not None:
                 fields["loss"] = block.loss[start:stop]
-            rows.append(Row(fields, [block.origins[i]], stop - start, block.epoch, documents=1))
+            rows.append(Row(fields, origin, stop - start, block.epoch, documents=1))
         return rows

@@ -17,7 +17,7 @@ IdArray = NDArray[np.integer[Any]]
 
 def documents_of(
     parts: Sequence[Sequence[IdArray]],
-    origins: list[Place],
+    origins: Sequence[Place],
     epoch: int,
     *,
     min_length: int = 0,
@@ -46,7 +46,7 @@ def long_enough(block: Documents, min_length: int) -> Documents:
     return Documents(
         block.ids[tokens],
         offsets_of(lengths[kept]),
-        list(compress(block.origins, kept)),
+        block.origins.take(np.flatnonzero(kept)),
         block.epoch,
         None if block.loss is None else block.loss[tokens],
         None if block.extras is None else list(compress(block.extras, kept)),

@@ -184,7 +184,7 @@ def _one_for_each_document(records: Records) -> Records:
     lists = [[one] if isinstance(one, str) else one for one in records.values]
     documents, origins = list(chain.from_iterable(lists)), records.origins
     if len(documents) > len(origins):
-        origins = list(chain.from_iterable(map(repeat, origins, map(len, lists))))
+        origins = origins.take(np.repeat(np.arange(len(lists)), list(map(len, lists))))
     return Records(documents, origins, records.epoch)
 
 

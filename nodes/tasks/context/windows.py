@@ -33,7 +33,7 @@ class DocumentWindows(AsRows):
         assert isinstance(item, Documents)
         stride, width = self._seq_len, self._prev_len + self._seq_len
         rows, too_short, tails = [], 0, 0
-        for place, (start, stop) in zip(item.origins, pairwise(item.offsets.tolist()), strict=True):
+        for origin, (start, stop) in zip(item.origins.singly(), pairwise(item.offsets.tolist()), strict=True):
             if stop - start < width:
                 too_short += 1
                 continue
@@ -43,7 +43,7 @@ class DocumentWindows(AsRows):
             columns = {"input_ids": ids} | ({} if item.loss is None else {"loss": item.loss[start:stop].copy()})
             for at in starts:
                 fields = {name: values[at : at + width] for name, values in columns.items()}
-                rows.append(Row(fields, [place], stride, item.epoch, at))
+                rows.append(Row(fields, origin, stride, item.epoch, at))
             tails += len(ids) - starts[-1] - width
         self._documents_seen += len(item.origins)
         with among(self._documents_seen):

@@ -43,8 +43,8 @@ class Held:
         return {**self._written, "used": self.used, "chunks": chunks[-needed:]}
 
     def _write(self, by_place: bool) -> State:
-        ((file, position),) = self.row.origins
-        place = {"origin": [file.source, file.name, int(position), file.unit], "epoch": self.row.epoch}
+        file, position = self.row.origins[0]
+        place = {"origin": [file.source, file.name, position, file.unit], "epoch": self.row.epoch}
         if by_place:
             return {**place, "check": _checksum(self.row)}
         dtype = "<u2" if self.ids.max() < 2**16 else "<i4"

@@ -17,6 +17,7 @@ from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.tasks.focused.held import Held, RowsAt
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row
+from tokenloom.schemas.origins import Origins
 
 
 def _whole(parts: list[NDArray[Any]]) -> NDArray[Any]:
@@ -44,7 +45,7 @@ class _Slot:
             held = self.documents[0]
             ids.append(held.ids[held.used : held.used + wanted + 1])
             losses.append(held.loss[held.used : held.used + wanted + 1])
-            origins += held.row.origins
+            origins.append(held.row.origins)
             if taken := min(wanted, len(ids[-1])):
                 source = held.row.fields["source"]
                 sources[source] = sources.get(source, 0) + taken
@@ -54,7 +55,7 @@ class _Slot:
             self.documents.popleft()
         self.tokens -= inputs
         fields = {"input_ids": _whole(ids), "loss": _whole(losses), "sources": sources}
-        return Row(fields, origins, inputs, first.row.epoch, offset)
+        return Row(fields, Origins.join(origins), inputs, first.row.epoch, offset)
 
 
 class SlotPack(Stage[Row, Row]):

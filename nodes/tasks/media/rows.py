@@ -78,8 +78,8 @@ class MultimodalRows(ChatNode[RowBlock]):
         pieces = iter(self.chats.tokenize([piece for chat in cut.values for piece in chat.pieces]))
         joined = [(*self._joined(pieces, chat), chat.fields) for chat in cut.values]
         kept = each_record(Records(joined, cut.origins, item.epoch), lambda parts: self._limited(*parts))
-        pairs = zip(kept.values, kept.origins, strict=True)
-        rows = [Row(fields, [place], len(fields["input_ids"]), item.epoch) for fields, place in pairs]
+        pairs = zip(kept.values, kept.origins.singly(), strict=True)
+        rows = [Row(fields, origin, len(fields["input_ids"]), item.epoch) for fields, origin in pairs]
         return RowBlock(rows, item.epoch)
 
     def _joined(self, pieces: Iterator[Example], chat: _CutChat) -> tuple[Example, list[Run]]:

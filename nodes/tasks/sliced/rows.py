@@ -54,12 +54,12 @@ class SlicedRows(Map[Records, RowBlock]):
         checked = each_record(item, lambda record: (self.check(record), record.get("id")))
         whole = self.columns([record for record, _ in checked.values])
         rows = []
-        for columns, (_, name), place in zip(whole, checked.values, checked.origins, strict=True):
+        for columns, (_, name), origin in zip(whole, checked.values, checked.origins.singly(), strict=True):
             if reason := self._reason_to_drop(columns):
                 count(f"dropped/{reason}")
             else:
                 cut = self._cut(columns)
-                rows.append(Row({**cut, "id": name}, [place], len(cut["input_ids"]), item.epoch))
+                rows.append(Row({**cut, "id": name}, origin, len(cut["input_ids"]), item.epoch))
         return RowBlock(rows, item.epoch)
 
     def _reason_to_drop(self, columns: Columns) -> str | None:
