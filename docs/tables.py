@@ -13,7 +13,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 from torchdata.nodes import BaseNode
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import GRAPHS
+from tokenloom.graphs.calls import GRAPHS
 from tokenloom.nodes.core.node import Stage
 from tokenloom.schemas.options.common import GIB, MIB, PER_SOURCE, Options, ReadOptions
 from tokenloom.schemas.options.help import meanings_of

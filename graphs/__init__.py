@@ -1,7 +1,6 @@
 """The prebuilt graphs, the builder behind them, and the loader that they return."""
 
-from tokenloom.graphs.builder import build
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.calls import build
 from tokenloom.graphs.logps import reference_logps
 from tokenloom.graphs.prebuilt.context import context
 from tokenloom.graphs.prebuilt.dpo import dpo
@@ -14,7 +13,8 @@ from tokenloom.graphs.prebuilt.sft import sft
 from tokenloom.graphs.prebuilt.sliced import sliced
 from tokenloom.graphs.presets import preset
 from tokenloom.graphs.recipe import load
-from tokenloom.graphs.state.saved import gather_state, merge_states
+from tokenloom.graphs.run.loader import Loader
+from tokenloom.graphs.state.merge import gather_state, merge_states
 
 __all__ = [
     "Loader",

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.builder.sources import unweighted
 from tokenloom.graphs.model_check.undisturbed import evaluating
 from tokenloom.graphs.prebuilt.dpo import dpo
-from tokenloom.graphs.sources import unweighted
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.state.saved import read_header
 from tokenloom.nodes.steps.chat.logps_file import LogpsFile, key_of_side
 from tokenloom.nodes.steps.chat.template import DATE

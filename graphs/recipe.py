@@ -8,10 +8,9 @@ from typing import Any
 
 import yaml
 
-from tokenloom.graphs.builder import build
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.calls import Graph, build, graph_named
 from tokenloom.graphs.presets import preset, preset_named
-from tokenloom.graphs.registry import Graph, graph_named
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.memory import InMemory, wrapped
 from tokenloom.schemas.options.common import PATH, Options

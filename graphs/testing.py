@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.state.saved import merge_states
+from tokenloom.graphs.run.loader import Loader
+from tokenloom.graphs.state.merge import merge_states
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.plain import plain
 
@@ -139,8 +139,12 @@ def _run(subject: Any, steps: int) -> list[dict[str, Any]]:
     run: list[dict[str, Any]] = []
     with subject:
         while len(run) < steps:
-            run += [taken(batch, subject.stats()["sources"]) for batch in islice(subject, steps - len(run))]
+            run += [taken(batch, _counts_of(subject)) for batch in islice(subject, steps - len(run))]
     return run
+
+
+def _counts_of(loader: Loader[Any]) -> dict[str, Any]:
+    return {name: value for name, value in loader.stats().items() if name in ("sources", "counts")}
 
 
 def _restored(make: Callable[[], Any], state: Any) -> Any:

@@ -1,5 +1,6 @@
 """The nodes for graphs of your own, and the bases for nodes of your own. Each is a torchdata BaseNode."""
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keys import random_for
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
@@ -59,6 +60,7 @@ __all__ = [
     "BuildContexts",
     "Collate",
     "ConcatPack",
+    "Declaration",
     "Decompress",
     "DocumentWindows",
     "EachRow",

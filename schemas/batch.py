@@ -8,6 +8,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from tokenloom.schemas.files import Origin, Place
+from tokenloom.schemas.position import Position
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,7 +44,7 @@ class BatchInfo:
     """The records' own ids, where they have them."""
     metrics: dict[str, float] = field(default_factory=dict)
     places: Sequence[Sequence[Place]] = field(default_factory=list, repr=False)
-    after: dict[str, Any] = field(default_factory=dict, repr=False)
+    after: Position = field(default_factory=Position, repr=False)
     objective: Objective = "causal"
     """What the labels are: the next tokens, the hidden ones, or a decoder's own sequence."""
     num_tokens: int = 0

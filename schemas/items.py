@@ -16,6 +16,7 @@ from tokenloom.schemas.checks import CHECK_INSTANCES, Flags, Ids, Offsets
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.files import DataFile, Place
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.position import Position
 
 
 class Item:
@@ -253,7 +254,7 @@ class Step(Item):
     """Each row's number in the stream, or -1 for a filler that has none."""
     number: NonNegativeInt
     epoch: NonNegativeInt
-    after: InstanceOf[dict[str, Any]]
+    after: InstanceOf[Position]
     """Where the stream stands once this step is consumed."""
 
     def with_rows(self, rows: list[Row]) -> "Step":

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.position import CursorPosition, Given, Marks
 
 STATE_VERSION = 3
 READING = 3
@@ -82,22 +83,24 @@ class Header(BaseModel):
     """Values that a graph works out once, such as a mean over the data."""
 
 
-class SourceTally(BaseModel):
-    rows: NonNegativeInt
-    tokens: NonNegativeInt
-    documents: NonNegativeInt = 0
-    targets: NonNegativeInt | None = None
-    epochs: NonNegativeInt
-    counts: dict[str, int]
+class Seal(BaseModel):
+    """What a lane's entry has in every format."""
 
-
-class LaneEntry(BaseModel):
     header: str
     """A digest of the header that it was saved with."""
     check: str
     """A digest of the rest of this entry."""
-    chain: dict[str, Any] | None
-    tallies: dict[str, SourceTally]
-    tokens: NonNegativeInt = 0
-    """In the rows that it has given to steps."""
+
+
+class LaneEntry(BaseModel):
+    """The fields of a `LanePosition`, and one more."""
+
+    cursors: dict[str, CursorPosition]
+    row: NonNegativeInt
+    turns: dict[str, Any]
+    marks: Marks
+    tallies: dict[str, Given]
+    tokens: NonNegativeInt
     counts: dict[str, int]
+    ranks: dict[int, dict[str, int]] = {}
+    """What was counted after the batcher, by rank. Rank r keeps its own in lane `r % lanes`, which it always runs."""

@@ -12,8 +12,8 @@ from helpers import take, tokenizer
 
 from tokenloom import graphs
 from tokenloom.graphs.state.saved import read_header, write_state
-from tokenloom.nodes.stream.progress import no_progress
 from tokenloom.schemas import OptionError, RecordError, StateError
+from tokenloom.schemas.position import Position
 
 END = "<|im_end|>"
 ONE, TWO = [user("q"), assistant("a")], [user("p"), assistant("b"), user("q"), assistant("a")]
@@ -339,7 +339,7 @@ def test_an_old_state_goes_on_once_its_template_has_a_stop():
     make = partial(graphs.sft, [{"messages": ONE}], tokenizer=tokenizer(), seq_len=64, batch_size=1)
     header = read_header(make(chat_template=template.replace("{{ eos_token }}", "")).state_dict())
     header.fingerprint.sources["data"].reading = 2
-    state = write_state(no_progress([0]), 1, header.fingerprint, {}, header.geometry)
+    state = write_state(Position.start([0]), 1, header.fingerprint, {}, header.geometry)
     (loader := make(chat_template=template)).load_state_dict(state)
     assert [label for label in take(loader)[0]["labels"][0] if label >= 0][-1] == tokenizer().eos_token_id
     with pytest.raises(StateError, match="chat_template was"):

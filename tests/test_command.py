@@ -11,8 +11,8 @@ import pytest
 from command_line import run, run_process, write_recipe
 from helpers import VECTORS, write_jsonl
 
+from tokenloom.graphs.calls import GRAPHS
 from tokenloom.graphs.presets import PRESETS
-from tokenloom.graphs.registry import GRAPHS
 from tokenloom.tools.cli import SUBCOMMANDS
 from tokenloom.tools.common.flags import recipe_from_words
 from tokenloom.tools.schema import schema

@@ -9,7 +9,7 @@ from command_line import run_in_one_process, write_recipe
 from helpers import VECTORS, tokenizer, vector_cases
 
 from tokenloom import graphs
-from tokenloom.graphs.registry import GRAPHS
+from tokenloom.graphs.calls import GRAPHS
 
 CHATS, DOCUMENTS = VECTORS / "data/chats.json", VECTORS / "data/documents.jsonl"
 

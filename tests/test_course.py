@@ -19,6 +19,7 @@ from tokenloom.graphs.trainers.accelerate import AcceleratedLoader
 from tokenloom.graphs.trainers.lightning import LoaderDataModule
 from tokenloom.graphs.trainers.transformers import LoaderTrainer
 from tokenloom.schemas import OptionError
+from tokenloom.schemas.geometry import GEOMETRY
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
 FIRST, OTHERS = (2, 2), [(2, 2), (4, 2), (1, 2), (5, 1)]
@@ -127,8 +128,8 @@ def packed_epochs_hold_each_chat_once(make, folder):
     chats = [{"id": n, "prompt": "Say", "completion": text} for n, text in enumerate(sentences(40, 1, 12))]
     packed = partial(graphs.sft, chats, tokenizer=tokenizer(), seq_len=128, packing="best_fit")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(graphs.assembly.GEOMETRY), "best_fit_rows", 2)
-        patch.setitem(vars(graphs.assembly.GEOMETRY), "block_bytes", 300)
+        patch.setitem(vars(GEOMETRY), "best_fit_rows", 2)
+        patch.setitem(vars(GEOMETRY), "block_bytes", 300)
         loader = packed(batch_size=1)
         epochs = [[(batch.info.epoch, *batch.info.global_rows) for batch in loader] for _ in range(4)]
         assert len({len(epoch) for epoch in epochs}) > 1

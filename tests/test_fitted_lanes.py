@@ -19,8 +19,8 @@ from helpers import (
 
 from tokenloom import graphs
 from tokenloom.graphs import testing
-from tokenloom.graphs.buffers import windows_of
-from tokenloom.graphs.fit import fit_to_union, fit_to_weights
+from tokenloom.graphs.builder.chains import windows_of
+from tokenloom.graphs.builder.fit import fit_to_union, fit_to_weights
 from tokenloom.nodes import Encoder
 from tokenloom.nodes.core.node import Map
 from tokenloom.schemas import StateError

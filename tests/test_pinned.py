@@ -12,8 +12,8 @@ from every_graph import RECIPES
 from helpers import ROOT, plain
 from released.runs import as_released
 
+from tokenloom.graphs.calls import GRAPHS
 from tokenloom.graphs.recipe import loader_of
-from tokenloom.graphs.registry import GRAPHS
 from tokenloom.graphs.state.saved import start_of_run
 
 PINNED = ROOT / "tests" / "formats" / "state-v1"

@@ -13,13 +13,13 @@ from released.cases import CASES, OF_BOTH_RELEASES
 from released.data import PINS, pinned
 from released.runs import GLOBAL_BATCH, RESUMED_ON, STEPS_AFTER, after_resuming, digest_of, on_ranks
 
-from tokenloom.graphs.registry import GRAPHS
+from tokenloom.graphs.calls import GRAPHS
 from tokenloom.graphs.state.migrate import GEOMETRIES
 from tokenloom.graphs.state.saved import read_header, write_state
 from tokenloom.nodes.steps.chat import examples
-from tokenloom.nodes.stream.progress import no_progress
 from tokenloom.schemas import StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
+from tokenloom.schemas.position import Position
 from tokenloom.tools import state as states
 
 NO_THREADS = {"workers": 0, "prefetch": 0}
@@ -36,7 +36,9 @@ def run_of(maker, release, name):
     fingerprint = (saved if CASES[name].graph != "build" else read_header(loader.state_dict())).fingerprint
     for source in fingerprint.sources.values():
         source.shares = source.span = None
-    loader.load_state_dict(write_state(no_progress(range(saved.lanes)), saved.lanes, fingerprint, {}, saved.geometry))
+    loader.load_state_dict(
+        write_state(Position.start(range(saved.lanes)), saved.lanes, fingerprint, {}, saved.geometry)
+    )
     return digest_of(loader, CASES[name].steps)
 
 

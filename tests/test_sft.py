@@ -10,7 +10,7 @@ from chats import TOOL, assistant, family, some_chats, tool_chat, user, with_los
 from helpers import check_layouts, check_resume, check_vector, take, tokenizer, vector_cases, write_jsonl
 
 from tokenloom import graphs
-from tokenloom.graphs.state.saved import read_header, read_progress, write_state
+from tokenloom.graphs.state.saved import read_header, read_position, write_state
 from tokenloom.schemas import DataError, OptionError, RecordError, StateError
 
 GOOD = {"messages": [user("the river"), assistant("a stone")]}
@@ -219,7 +219,7 @@ def test_the_state_keeps_the_date_and_checks_the_template(sft):
     state = make().state_dict()
     header = read_header(state)
     earlier = write_state(
-        read_progress(state, [0]), 1, header.fingerprint, {"chat_date": "2001-02-03"}, header.geometry
+        read_position(state, [0]), 1, header.fingerprint, {"chat_date": "2001-02-03"}, header.geometry
     )
     loader = make()
     take(loader, 1)

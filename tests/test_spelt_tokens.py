@@ -65,7 +65,7 @@ def test_strays_stay_text_and_what_counts_is_the_text_that_is_tokenized():
 
 def test_a_state_from_before_the_refusal_goes_on_with_text(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("tokenloom.graphs.loader.check_first_records", lambda *given: None)
+        patch.setattr("tokenloom.graphs.run.loader.check_first_records", lambda *given: None)
         take(old := pretrain(TALES), 2)
     new = pretrain(TALES, special_tokens="text")
     new.load_state_dict(old.state_dict())

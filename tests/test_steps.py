@@ -13,8 +13,8 @@ from every_graph import DATA, RECIPES
 from helpers import ROOT, sentences, take, tokenizer, write_jsonl
 
 from tokenloom import graphs, nodes
+from tokenloom.graphs.calls import GRAPHS
 from tokenloom.graphs.recipe import loader_of
-from tokenloom.graphs.registry import GRAPHS
 from tokenloom.graphs.testing import check_layouts, check_resume
 from tokenloom.schemas import Batch, Documents, OptionError, Records, Row, SchemaError, StateError
 from tokenloom.tools.inspect import inspect

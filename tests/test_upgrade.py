@@ -16,13 +16,12 @@ from released.runs import GLOBAL_BATCH, Trained, after_resuming, digest_of, on_r
 
 from tokenloom import graphs, nodes
 from tokenloom.graphs.state import resume, saved
-from tokenloom.graphs.state.differences import differences
 from tokenloom.graphs.state.equivalents import take_steps_from
-from tokenloom.graphs.state.fingerprint import defaults_of
-from tokenloom.nodes.stream.progress import no_progress
+from tokenloom.graphs.state.fingerprint import defaults_of, differences
 from tokenloom.nodes.tasks.focused import held
 from tokenloom.schemas import OptionError, StateError
 from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.position import Position
 from tokenloom.schemas.state import READING
 from tokenloom.tools import state as states
 from tokenloom.tools.inspect import inspect
@@ -197,7 +196,7 @@ def test_an_old_run_is_validated_on_the_holdout_that_it_keeps(tmp_path, caplog):
     header = saved.read_header(make(tmp_path / "**").state_dict())
     header.fingerprint.sources["data"].whole_folders = True
     (loader := make(tmp_path)).load_state_dict(
-        saved.write_state(no_progress([0]), 1, header.fingerprint, {}, Geometry())
+        saved.write_state(Position.start([0]), 1, header.fingerprint, {}, Geometry())
     )
     assert "this loader's validation()" in caplog.text
     trained, held_out = (

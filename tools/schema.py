@@ -16,9 +16,9 @@ _DIALECT = {"$schema": GenerateJsonSchema.schema_dialect}
 
 def schema(name: str | None = None, *, records: bool = False) -> dict[str, Any]:
     """The schema of any recipe, or of those of the graph or preset `name`; with `records`, of that one's records."""
+    from tokenloom.graphs.calls import GRAPHS
     from tokenloom.graphs.presets import PRESETS
     from tokenloom.graphs.recipe import graph_of
-    from tokenloom.graphs.registry import GRAPHS
 
     if not records:
         return _recipes([recipe_of(one) for one in ([*GRAPHS, *PRESETS] if name is None else [name])])

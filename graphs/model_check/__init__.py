@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from tokenloom.graphs.assembly import Assembly
+from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.model_check.isolation import isolation_fault
 from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of, watch_first_call
 from tokenloom.graphs.model_check.signature import keys_fault, untaken
 from tokenloom.graphs.model_check.sizes import ids_fault, positions_fault
-from tokenloom.graphs.model_check.trial import CannotTry, Trial, gives_pairs, isolates
+from tokenloom.graphs.model_check.trial import CannotTry, Trial
 from tokenloom.graphs.model_check.undisturbed import undisturbed
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.schemas.errors import OptionError
@@ -44,11 +44,11 @@ def check_model(
                 if whole_batches:
                     keys = untaken(model, trial.batch([trial.ids(1)])) - {*left_out}
                 faults["positions"] = positions_fault(trial)
-                if isolates(assembly):
+                if assembly.form.isolates:
                     faults["isolation"] = isolation_fault(trial)
-                if loss and not gives_pairs(assembly):
+                if loss and not assembly.form.has_pairs:
                     faults["loss"] = _loss_fault(trial)
-            elif whole_batches and not faults["ids"] and (names := side_inputs_of(assembly.settings)):
+            elif whole_batches and not faults["ids"] and (names := side_inputs_of(assembly.form)):
                 faults["side inputs"] = side_inputs_fault(trial, names, first_batches())
         except CannotTry:
             if not (keys or any(faults.values())):
@@ -56,7 +56,7 @@ def check_model(
     if found := list(filter(None, [keys_fault(keys), *faults.values()])):
         raise OptionError("\n".join(found))
     if not whole_batches:
-        watch_first_call(model, side_inputs_of(assembly.settings))
+        watch_first_call(model, side_inputs_of(assembly.form))
     return list(faults)
 
 

@@ -11,14 +11,14 @@ from tokenloom.graphs.model_check.signature import is_stock, parameters_of
 from tokenloom.graphs.model_check.sizes import Lookups
 from tokenloom.graphs.model_check.trial import Trial
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
 
 CONTEXTS = "encoder_input_ids"
 _MOST_BATCHES = 16
 
 
-def side_inputs_of(settings: Mapping[str, Any]) -> list[str]:
-    has_encoder = settings.get("num_context") and settings.get("placement", "encoder") == "encoder"
-    return [modality.name for modality in settings.get("modalities", ())] + [CONTEXTS] * bool(has_encoder)
+def side_inputs_of(form: Form) -> list[str]:
+    return [modality.name for modality in form.modalities] + [CONTEXTS] * (form.contexts_in == "encoder")
 
 
 def side_inputs_fault(trial: Trial, names: list[str], batches: Iterable[Any]) -> str | None:

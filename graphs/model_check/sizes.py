@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from tokenloom.graphs.model_check.signature import is_stock
-from tokenloom.graphs.model_check.trial import Trial, pads_left
+from tokenloom.graphs.model_check.trial import Trial
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
 
@@ -20,7 +20,7 @@ _ALONG_A_ROW = ("input_ids", "attention_mask", "position_ids")
 
 def ids_fault(trial: Trial) -> str | None:
     if trial.encoder:
-        needed = _largest_written(trial.encoder, trial.assembly.settings.get("chat_template")) + 1
+        needed = _largest_written(trial.encoder, trial.assembly.form.chat_template or None) + 1
     else:
         needed = _largest_read(trial) + 1
     if needed <= trial.embedded_ids:
@@ -49,7 +49,7 @@ def _largest_read(trial: Trial) -> int:
 
 def positions_fault(trial: Trial) -> str | None:
     """A table of positions is one in which a longer row of the same token reaches as much further."""
-    seq_len, token = trial.assembly.settings.get("seq_len") or 0, trial.ids(1)
+    seq_len, token = trial.assembly.form.seq_len or 0, trial.ids(1)
     short, longer = (_lookups(trial, trial.one_document(token.repeat(length))) for length in (_SHORT, _LONGER))
     limits = [
         rows - last - 1 + _LONGER
@@ -57,7 +57,7 @@ def positions_fault(trial: Trial) -> str | None:
         if last - before == _LONGER - _SHORT
     ]
     if seq_len <= min(limits, default=seq_len):
-        is_left = limits and pads_left(trial.assembly)
+        is_left = limits and trial.assembly.form.pads_left
         return _padding_fault(trial, trial.one_document(token.repeat(_SHORT))) if is_left else None
     return (
         f"The loader has seq_len={seq_len}, but the model has learned only {min(limits):,} positions. Pass "

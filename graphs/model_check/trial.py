@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenloom.graphs.assembly import Assembly
+from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.model_check.signature import embedding_of, is_stock, parameters_of, untaken
 from tokenloom.nodes.core.node import Map, upstream
 from tokenloom.nodes.steps.batch.collate import Collate
@@ -20,6 +20,7 @@ from tokenloom.nodes.tasks.mlm.collate import LabelMasked
 from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.position import Position
 
 Ids = NDArray[np.int64]
 _PLAIN_ROWS = (LabelPadded, LabelPairs, LabelMasked)
@@ -33,21 +34,9 @@ def collate_of(assembly: Assembly) -> Collate | None:
     return next((node for node in upstream(assembly.root) if isinstance(node, Collate)), None)
 
 
-def isolates(assembly: Assembly) -> bool:
-    return isinstance(collate := collate_of(assembly), LabelPacked) and collate.isolate
-
-
-def gives_pairs(assembly: Assembly) -> bool:
-    return isinstance(collate_of(assembly), LabelPairs)
-
-
-def pads_left(assembly: Assembly) -> bool:
-    return assembly.settings.get("padding_side") == "left"
-
-
 class Trial:
     def __init__(self, assembly: Assembly, model: torch.nn.Module) -> None:
-        self.assembly, self.model, self.encoder = assembly, model, assembly.chains.supply.encoder
+        self.assembly, self.model, self.encoder = assembly, model, assembly.blueprint.encoder
         self._collate, self._embedding = collate_of(assembly), embedding_of(model)
         if self._embedding is None:
             raise CannotTry(f"{type(model).__name__} has no embedding of ids. Pass the model that takes the batches.")
@@ -75,14 +64,14 @@ class Trial:
         # Some kernels keep documents apart in one row, but not in two.
         count = min(2, batch_size or self.assembly.chains.layout.batch_size) if len(documents) > 1 else 1
         row = Row({"input_ids": ids, "pieces": list(map(len, documents))}, [])
-        batch = self._collate.varied(len(ids), **keys).apply(Step([row] * count, list(range(count)), 0, 0, {}))
+        batch = self._collate.varied(len(ids), **keys).apply(Step([row] * count, list(range(count)), 0, 0, Position()))
         for node in self._later_steps():
             batch = node.apply(batch)
         return {name: value for name, value in batch.items() if name != "labels"}
 
     def _padded(self, ids: torch.Tensor) -> dict[str, Any]:
         values = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
-        if pads_left(self.assembly):
+        if self.assembly.form.pads_left:
             values["position_ids"] = torch.arange(ids.shape[1])[None]
         batch = Batch.of(values, BatchInfo(0, 0, ids.shape[1] - 1, [False], [0], [None]))
         with suppress(Exception):  # A step may need what only a real row has.

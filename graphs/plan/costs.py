@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from tokenloom.graphs.buffers import Buffers, buffers_of, windows_of
-from tokenloom.graphs.lanes import LaneMaker
-from tokenloom.nodes.steps.pack.best_fit import BestFitPack
+from tokenloom.graphs.builder.chains import Buffers, buffers_of, windows_of
+from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.schemas.options.common import GIB, MIB
 
 _MUCH_MEMORY = 4 * GIB
@@ -36,8 +35,7 @@ def memory_bytes(maker: LaneMaker, expansions: Mapping[str, float]) -> float:
         expansion = expansions.get(name) or 1 + (_USUAL_EXPANSION - 1) * packed / max(1, source.size)
         share = source.size * expansion / fit.shares[name]
         each = _BLOCKS_HELD * min(share, buffers.block_bytes)
-        if any(step.node is BestFitPack for step in chains.routes[name].steps):
-            each += min(2 * share, 8 * chains.geometry.best_fit_tokens(maker.budget.row_tokens))
+        each += min(2 * share, 8 * sum(own.held_tokens for own in chains.routes[name].declared.values()))
         if not (source.indexed or chains.fetches_late(source)):
             each += _WINDOW_OVERHEAD * min(share, buffers.window) * chains.options.shuffle
             if share > buffers.window or not chains.options.shuffle:

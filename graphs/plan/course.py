@@ -1,12 +1,12 @@
 """How much of each source a run draws, from its start to its end."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.graphs.lanes import LaneMaker
-from tokenloom.graphs.sample import sampled_size
+from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.nodes.stream.limit import LOWER_IT
 from tokenloom.nodes.stream.weights import shares_at, turning_points
 from tokenloom.schemas.errors import OptionError
@@ -19,11 +19,12 @@ _DOUBT = 0.1
 
 def sizes_of(maker: LaneMaker, names: Collection[str]) -> dict[str, SourceSize]:
     """A source whose sample gives no row is an error, with the reason."""
-    sizes, chains = {name: maker.size_of(name) for name in names}, maker.chains
-    return {
-        name: sampled_size(chains, chains.sources[name], maker.budget.row_tokens) if size.is_guessed else size
-        for name, size in sizes.items()
-    }
+    sizes = {name: maker.size_of(name) for name in names}
+    for name in (name for name in names if sizes[name].is_guessed):
+        sizes[name], _, failure = maker.sample_of(name)
+        if failure:
+            raise copy(failure)
+    return sizes
 
 
 def rows_in(maker: LaneMaker, size: SourceSize) -> float:

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from copy import copy
 
-from tokenloom.graphs.lanes import LaneMaker
-from tokenloom.graphs.sample import size_of
-from tokenloom.nodes.io.sources.faults_met import FaultsMet
+from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.schemas.errors import RecordError
 
 
@@ -15,7 +13,7 @@ def raise_unskipped(maker: LaneMaker) -> None:
     for name in maker.chains.sources:
         if maker.weights and not any(weight for _, weight in maker.weights[name].points):
             continue
-        for error in map(copy, _faults_of(maker, name).first):
+        for error in map(copy, maker.sample_of(name).faults.first):
             if callable(on_error):
                 on_error(error)
             elif on_error == "raise" or not isinstance(error, RecordError):
@@ -26,7 +24,7 @@ def skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
     """Warnings of them, for a run of so many epochs. Raises if this rank would skip more than `max_errors`."""
     options, fit, warnings, surely = maker.chains.options, maker.fit, [], 0.0
     for name, times in epochs.items():
-        if not (met := _faults_of(maker, name)).count or not times:
+        if not (met := maker.sample_of(name).faults).count or not times:
             continue
         own = fit.shares_in(name, maker.chains.layout.own_lanes) / fit.shares[name]
         source = maker.chains.sources[name]
@@ -42,11 +40,3 @@ def skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
         limit = f", and fails past max_errors={options.max_errors}" if options.on_error == "skip" else ""
         warnings.append(f"{found}. The run skips them{limit}. One is in {met.first[0]}")
     return warnings
-
-
-def _faults_of(maker: LaneMaker, name: str) -> FaultsMet:
-    source = maker.chains.sources[name]
-    maker.size_of(name)
-    if source.faults_met is None:  # A state brought its size.
-        size_of(maker.chains, source, maker.budget.row_tokens)
-    return source.faults_met or FaultsMet()

@@ -5,9 +5,9 @@ from itertools import cycle
 
 import numpy as np
 
-from tokenloom.graphs.buffers import Buffers
-from tokenloom.graphs.lanes import LaneMaker
-from tokenloom.graphs.sample import tokens_by_split
+from tokenloom.graphs.builder.chains import Buffers
+from tokenloom.graphs.builder.lanes import LaneMaker
+from tokenloom.graphs.builder.sample import tokens_by_split
 from tokenloom.nodes.io.sources.shares import LaneId, shares_of
 from tokenloom.schemas.state import SourceSize
 

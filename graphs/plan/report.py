@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tokenloom.graphs.lanes import LaneMaker
+from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.graphs.plan.costs import (
     USE_PREPARE,
     buffers_by_source,

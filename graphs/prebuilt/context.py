@@ -1,8 +1,8 @@
 """Windows of text with contexts: CEPE (Yen et al.), SharedLLM (Han et al.) and RePlug (Shi et al.)."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
-from tokenloom.graphs.sources import with_domain_lists
+from tokenloom.graphs.builder.sources import with_domain_lists
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import WindowRecord

@@ -1,7 +1,7 @@
 """Pairs of a chosen and a rejected chat, for preference tuning."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.chat import DpoOptions
 from tokenloom.schemas.records.chat import PairRecord
 

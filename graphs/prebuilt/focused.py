@@ -1,7 +1,7 @@
 """The loader of the Focused Transformer and LongLLaMA (Tworkowski et al., 2023)."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.focused import FocusedOptions
 from tokenloom.schemas.records.document import text_record
 

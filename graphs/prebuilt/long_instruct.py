@@ -1,7 +1,7 @@
 """SharedLLM's loaders for long instructions (arXiv 2410.19318)."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.long_instruct import LongInstructOptions
 from tokenloom.schemas.records.instruction import InstructionRecord
 

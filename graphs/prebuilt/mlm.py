@@ -1,8 +1,8 @@
 """Masked language modelling, as CEPE (Yen et al.) trains its encoder."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
-from tokenloom.graphs.sources import with_domain_lists
+from tokenloom.graphs.builder.sources import with_domain_lists
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.context import MlmOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.window import TokensRecord

@@ -1,7 +1,7 @@
 """Chats with placeholders for audio, images or any other items (SonicVerse, multi_token)."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.multimodal import MultimodalOptions
 from tokenloom.schemas.records.chat import ChatRecord
 

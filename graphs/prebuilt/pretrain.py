@@ -1,7 +1,7 @@
 """Documents packed into rows, for causal language modelling."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.records.document import IdsRecord, text_record
 

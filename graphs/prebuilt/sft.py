@@ -1,7 +1,7 @@
 """Chats with loss on the assistant's turns, for supervised fine-tuning."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.chat import SftOptions
 from tokenloom.schemas.records.chat import ChatRecord
 

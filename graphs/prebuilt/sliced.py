@@ -1,7 +1,7 @@
 """Chats or texts with the positions of their slices, for semi-autoregressive training (SemiNAT)."""
 
 from tokenloom import nodes
-from tokenloom.graphs.registry import Steps, graph
+from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.sliced import SlicedOptions
 from tokenloom.schemas.records.sliced import SlicedChat
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.calls import graph_named
 from tokenloom.graphs.presets import cepe, cream, longllama, seminat, sharedllm, sonicverse
 from tokenloom.graphs.presets.base import Preset
-from tokenloom.graphs.registry import graph_named
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.memory import wrapped
 from tokenloom.schemas.options.parsing import unknown

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenloom.graphs.builder.sources import entry_of
 from tokenloom.graphs.presets.base import BatchTuple, Preset
-from tokenloom.graphs.sources import entry_of
 from tokenloom.schemas.batch import Batch
 
 _MIX = {

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from tokenloom.graphs.assembly import Assembly, assemble
-from tokenloom.graphs.blueprint import Blueprint
-from tokenloom.graphs.sources import entry_of
+from tokenloom.graphs.builder.assembly import Assembly, assemble
+from tokenloom.graphs.builder.blueprint import Blueprint
+from tokenloom.graphs.builder.sources import entry_of
 from tokenloom.graphs.state.fingerprint import defaults_of, described
-from tokenloom.nodes.core.graph_step import GraphStep
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.chat.template import digest_of_sources
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import IdleOptionError, OptionError
@@ -66,13 +66,6 @@ def take_steps_from(assembly: Assembly, header: Header) -> None:
         saved.sources[name].options = comparable(saved.sources[name].options, now.sources[name].options)
 
 
-def without_mappers(state: Any) -> Any:
-    """torchdata's Mapper wraps the state of its source, and the Map that takes its place does not."""
-    if isinstance(state, dict) and state.keys() == {"it_state"} and state["it_state"].keys() == {"source"}:
-        return without_mappers(state["it_state"]["source"])
-    return {key: without_mappers(inner) for key, inner in state.items()} if isinstance(state, dict) else state
-
-
 def forget_idle_options(assembly: Assembly, blueprint: Blueprint, header: Header) -> None:
     """An earlier release may have taken an option that had no effect, and that the user has now had to leave out."""
     saved, now, defaults = header.fingerprint, assembly.fingerprint, defaults_of(blueprint.options)
@@ -127,7 +120,7 @@ def _is_idle(blueprint: Blueprint, source: str, option: str, value: Any) -> bool
         mix = {str(name): entry for name, entry in options.data.items()}
         change = {"data": mix | {source: entry_of(mix[source]) | change}}
     try:
-        assemble(replace(blueprint, options=parse_options(type(options), values_of(options) | change), kept={}))
+        assemble(replace(blueprint, options=parse_options(type(options), values_of(options) | change)))
     except OptionError as error:
         return isinstance(error, IdleOptionError)
     return False

@@ -1,12 +1,12 @@
 """From the earlier formats of the state to today's."""
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BaseModel, NonNegativeInt, model_validator
 
-from tokenloom.nodes.stream.mix import mix_in
 from tokenloom.schemas.geometry import KIB, NO_LIMIT, Geometry
+from tokenloom.schemas.position import CursorPosition, Given, marks_of
 from tokenloom.schemas.state import Header, LaneEntry
 
 GEOMETRIES = {
@@ -52,26 +52,62 @@ class EarlierHeader(Header):
         return self
 
 
-def migrate_from_1(lane: LaneEntry, number: int, header: Header) -> None:
-    """Format 1 had no totals of a lane's tokens and of documents. `focused` kept its own among the counts."""
-    for cursor in mix_in(lane.chain).get("cursors", {}).values():
-        cursor["share"] = number
-    doc_aware = "packed_documents" in lane.counts
-    lane.counts.pop("packed_documents", 0)
-    packed = lane.counts.pop("packed_tokens", 0)
-    for tally in lane.tallies.values():
-        tally.documents = tally.rows if doc_aware else tally.counts.pop("packed_documents", 0)
-        tally.counts.pop("packed_tokens", 0)
-    made = packed if doc_aware else sum(tally.tokens for tally in lane.tallies.values())
-    dropped = lane.counts.get("dropped/last_step_rows", 0) * (header.fingerprint.options.get("seq_len") or 0)
-    lane.tokens = max(0, made - dropped)
-    if header.epoch and header.lanes == 1 and not doc_aware:
-        rows = sum(tally.rows for tally in lane.tallies.values()) - lane.counts.get("dropped/last_step_rows", 0)
-        header.tokens = max(header.tokens, rows * (header.fingerprint.options.get("seq_len") or 0))
+class EarlierLane(BaseModel):
+    """Formats 1 and 2, in which the state of each node held that of the one before it."""
+
+    chain: dict[str, Any] | None
+    tallies: dict[str, Given]
+    tokens: NonNegativeInt = 0
+    counts: dict[str, int]
+
+    def migrated(self, number: int, header: Header) -> LaneEntry:
+        if header.version == 1:
+            self._add_totals(header)
+        turns = dict(_mix_in(self.chain))
+        cursors, row = (
+            {name: _cursor(one, number) for name, one in turns.pop("cursors", {}).items()},
+            turns.pop("row", 0),
+        )
+        marks = marks_of(without_mappers(self.chain))[:-1]
+        totals = self.model_dump(include={"tokens", "counts"})
+        return LaneEntry(cursors=cursors, row=row, turns=turns, marks=marks, tallies=self.tallies, **totals)
+
+    def _add_totals(self, header: Header) -> None:
+        """Format 1 had none of a lane's tokens and of documents. `focused` kept its own among the counts."""
+        doc_aware = self.counts.pop("packed_documents", None) is not None
+        packed = self.counts.pop("packed_tokens", 0)
+        for name, given in self.tallies.items():
+            documents = given.rows if doc_aware else given.counts.get("packed_documents", 0)
+            counts = {key: times for key, times in given.counts.items() if not key.startswith("packed_")}
+            self.tallies[name] = given._replace(documents=documents, counts=counts)
+        made = packed if doc_aware else sum(given.tokens for given in self.tallies.values())
+        dropped, seq_len = self.counts.get("dropped/last_step_rows", 0), header.fingerprint.options.get("seq_len") or 0
+        self.tokens = max(0, made - dropped * seq_len)
+        if header.epoch and header.lanes == 1 and not doc_aware:
+            header.tokens = max(header.tokens, (sum(given.rows for given in self.tallies.values()) - dropped) * seq_len)
+
+
+def _mix_in(chain: Any) -> dict[str, Any]:
+    if not isinstance(chain, dict) or "cursors" in chain:
+        return chain if isinstance(chain, dict) else {}
+    return next(filter(None, map(_mix_in, chain.values())), {})
+
+
+def _cursor(saved: dict[str, Any], lane: int) -> CursorPosition:
+    marks, epoch = marks_of(saved["chain"]) if saved["chain"] else (), saved["epoch"]
+    share, coming_epoch = saved.get("share", lane), saved.get("coming_epoch", epoch)
+    return CursorPosition(share, saved["window"], epoch, coming_epoch, marks, saved["ended"])
+
+
+def without_mappers(state: Any) -> Any:
+    """torchdata's Mapper wraps the state of its source, and the Map that takes its place does not."""
+    if isinstance(state, dict) and state.keys() == {"it_state"} and state["it_state"].keys() == {"source"}:
+        return without_mappers(state["it_state"]["source"])
+    return {key: without_mappers(inner) for key, inner in state.items()} if isinstance(state, dict) else state
 
 
 def _tokens_in_format_1(header: Header) -> int:
-    """Its rows start again with a finite epoch, so `migrate_from_1` adds the earlier epochs'."""
+    """Its rows start again with a finite epoch, so a lane's migration adds the earlier epochs'."""
     options = header.fingerprint.options
     together = int(str(options.get("packing")).partition("doc_aware_k")[2] or 1)
     return header.row * together * int(options.get("seq_len") or 0)

@@ -1,9 +1,10 @@
 """Moving a position back to the nearest point that still holds, when records are no longer read as it was saved.
 
-A point is the saved state of a chain with its outer windows emptied: first the packer's, which leaves the start of a
+A point is the saved marks of a chain with its outer windows emptied: first the packer's, which leaves the start of a
 block, then the shuffle's. The last is the start of the source's epoch. None lies ahead, so no record is lost.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from itertools import islice
@@ -11,7 +12,7 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.graphs.assembly import Assembly
+from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.state.old_readings import has_other_records, may_have_skipped_rows
 from tokenloom.nodes.core.ledger import Ledger, log
 from tokenloom.nodes.core.node import State, restore, upstream
@@ -22,40 +23,46 @@ from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.cursor import Cursor
 from tokenloom.nodes.stream.lane import Lane
-from tokenloom.nodes.stream.mix import mix_in
-from tokenloom.nodes.stream.progress import Progress
 from tokenloom.schemas.errors import StateError, printable
+from tokenloom.schemas.position import CursorPosition, LanePosition, Marks, Position, marks_of, state_of
+
+_Windows = list[tuple[Window[Any, Any], State]]
+"""Those of a chain from the last to the first, each with its mark."""
 
 
-def move_back(
-    assembly: Assembly, progress: Progress, readings: Mapping[str, int], same_fields: bool, unsure: Collection[type]
-) -> None:
-    """Changes `progress`. `readings` has the sources to try, each with the reading that it was saved under.
+def moved_back(
+    assembly: Assembly, position: Position, readings: Mapping[str, int], same_fields: bool, unsure: Collection[type]
+) -> Position:
+    """`readings` has the sources to try, each with the reading that it was saved under.
 
     The windows of the classes in `unsure` start again in any case.
     """
-    settled: dict[Cursor, State] = {}
-    sources = assembly.chains.sources
+    sources, lanes = assembly.chains.sources, dict(position.lanes)
     left_out = {(file.source, file.name) for source in sources.values() for file in source.files if file.left_out}
+
+    settled: dict[Cursor, Marks] = {}
+
+    def nearest(cursor: Cursor, at: CursorPosition) -> CursorPosition:
+        if cursor not in settled:
+            cursor.go_to(at)
+            trial = _Trial(cursor.source, sources[cursor.name], readings[cursor.name], same_fields)
+            settled[cursor] = trial.nearest(at.marks, unsure, f"Share {at.share} of {cursor.name!r}")
+            cursor.go_to(None)
+        return at._replace(marks=settled[cursor])
+
     try:
         with Ledger(assembly.chains.policy.afresh()):
-            for number, lane in assembly.lane_maker.lanes(progress).own.items():
-                saved = progress["lanes"][str(number)]
-                cursors = mix_in(saved["chain"]).get("cursors", {})
-                for cursor in lane.cursors:
-                    if cursor.name in readings and (own := cursors.get(cursor.name)) and own["chain"]:
-                        if cursor not in settled:
-                            cursor.reset(own)
-                            trial = _Trial(cursor.source, sources[cursor.name], readings[cursor.name], same_fields)
-                            who = f"Share {own['share']} of {cursor.name!r}"
-                            settled[cursor] = trial.nearest(own["chain"], unsure, who)
-                            cursor.reset()
-                        own["chain"] = settled[cursor]
-                if saved["chain"]:
-                    _empty_slots_of_other_splits(saved, left_out)
-                    saved["chain"] = _nearest_in_lane(lane, saved["chain"], unsure, f"Lane {number}")
+            for number, lane in assembly.lane_maker.lanes(position).own.items():
+                if (saved := lanes[number]).has_begun:
+                    cursors = dict(saved.cursors)
+                    for cursor in lane.cursors:
+                        if cursor.name in readings and (at := cursors.get(cursor.name)) and at.marks:
+                            cursors[cursor.name] = nearest(cursor, at)
+                    saved = _without_other_splits(saved._replace(cursors=cursors), left_out)
+                    lanes[number] = _nearest_in_lane(lane, saved, unsure, f"Lane {number}")
     finally:
         assembly.stop(patient=True)
+    return position._replace(lanes=lanes)
 
 
 class _Trial:
@@ -64,11 +71,11 @@ class _Trial:
     def __init__(self, chain: BaseNode[Any], source: Source[Any], reading: int, same_fields: bool) -> None:
         self._chain, self._source, self._reading, self._same_fields = chain, source, reading, same_fields
 
-    def nearest(self, saved: State, unsure: Collection[type], who: str) -> State:
+    def nearest(self, saved: Marks, unsure: Collection[type], who: str) -> Marks:
         start = _start_of_epoch(saved)
         if not _restores(self._chain, start):
             raise _other_steps()
-        windows, reader, place = _windows(self._chain, saved), list(upstream(self._chain))[-1], _layers(saved)[-1]
+        windows, reader, place = _windows(self._chain, saved), list(upstream(self._chain))[-1], saved[-1] or {}
         shares = reader.shares if isinstance(reader, Interleave) else []
         # A file that was one record belonged to one of its splits, so the others were passed without a record.
         cut = (one.split.file for one in shares[: place.get("opened", 0)] if one.size < one.split.file.size)
@@ -76,17 +83,17 @@ class _Trial:
             for emptied, point in _sure_points(saved, windows, unsure):
                 if _restores(self._chain, point) and not self._is_in_doubt(point, windows[emptied:]):
                     _tell(who, windows[:emptied])
-                    return self._chain.state_dict()
+                    return marks_of(self._chain.state_dict())
         splits = f", from {place['opened']:,} of {len(shares):,} splits," if "opened" in place else ""
         _log(who, "its epoch", f"All that the epoch had given{splits} repeats")
         return start
 
-    def _is_in_doubt(self, point: State, windows: list[tuple[Window[Any, Any], State]]) -> bool:
+    def _is_in_doubt(self, point: Marks, windows: _Windows) -> bool:
         """Whether it counts on an order of records that no checksum vouches for, and that may be another by now."""
-        served = [(node, layer) for node, layer in windows if layer["served"]]
-        if any(layer["check"] != node.wanted or "records" in layer for node, layer in served):
+        served = [(node, mark) for node, mark in windows if mark["served"]]
+        if any(mark["check"] != node.wanted or "records" in mark for node, mark in served):
             return False
-        reader, place, source = list(upstream(self._chain))[-1], _layers(point)[-1], self._source
+        reader, place, source = list(upstream(self._chain))[-1], point[-1] or {}, self._source
         if isinstance(reader, Indices):
             files = source.files
         elif isinstance(reader, Interleave) and served:
@@ -96,85 +103,79 @@ class _Trial:
                 return True
         else:
             return False
-        moved = epochs_done(point) not in (None, epochs_done(self._chain.state_dict()))
+        moved = epochs_done(state_of(point)) not in (None, epochs_done(self._chain.state_dict()))
         return moved or any(has_other_records(source, file, self._reading) for file in files)
 
 
-def _nearest_in_lane(lane: Lane, saved: State, unsure: Collection[type], who: str) -> State:
+def _nearest_in_lane(lane: Lane, saved: LanePosition, unsure: Collection[type], who: str) -> LanePosition:
     """For the steps that follow the mix. Its cursors hold by now."""
-    windows = _windows(lane.source, saved)
-    for emptied, point in _sure_points(saved, windows, unsure):
-        if _restores(lane.source, point):
+    windows = _windows(lane.last, saved.marks)
+    for emptied, point in _sure_points(saved.marks, windows, unsure):
+        if _restores(lane.last, (*point, {"mix": saved})):
             _tell(who, windows[:emptied])
-            return point
+            return saved._replace(marks=point)
     # The slots of doc-aware packing have only the place of a very long document.
-    for held in (held for layer in _layers(point) for slot in layer.get("slots", ()) for held in slot):
-        if "check" in held:
-            held["check"] = None
-            _log(who, f"a long document of {held['origin'][1]}", f"Its first {held['used']:,} tokens repeat")
-    if not _restores(lane.source, point):
+    point = deepcopy(point)
+    for held in (held for slot in _slots(point) for held in slot if "check" in held):
+        held["check"] = None
+        _log(who, f"a long document of {held['origin'][1]}", f"Its first {held['used']:,} tokens repeat")
+    if not _restores(lane.last, (*point, {"mix": saved})):
         raise changed_data()
-    return point
+    return saved._replace(marks=point)
 
 
-def _empty_slots_of_other_splits(lane: State, left_out: Collection[tuple[str, str]]) -> None:
-    for slot in (slot for layer in _layers(lane["chain"]) for slot in layer.get("slots", ())):
+def _without_other_splits(lane: LanePosition, left_out: Collection[tuple[str, str]]) -> LanePosition:
+    marks, counts = deepcopy(lane.marks), Counter(lane.counts)
+    for slot in _slots(marks):
         for held in [held for held in slot if tuple(held["origin"][:2]) in left_out]:
             slot.remove(held)
-            lane["counts"]["dropped/other_split"] = lane["counts"].get("dropped/other_split", 0) + 1
+            counts["dropped/other_split"] += 1
+    return lane._replace(marks=marks, counts=dict(counts))
 
 
-def _layers(state: State) -> list[State]:
-    """The nodes' own states, from the last node's to the reader's."""
-    return [state, *(_layers(inner) if isinstance(inner := state.get("source"), dict) else ())]
+def _slots(marks: Marks) -> list[list[State]]:
+    return [slot for mark in filter(None, marks) for slot in mark.get("slots", ())]
 
 
-def _windows(chain: BaseNode[Any], saved: State) -> list[tuple[Window[Any, Any], State]]:
+def _windows(chain: BaseNode[Any], saved: Marks) -> _Windows:
     nodes = [node for node in upstream(chain) if isinstance(node, Window)]
-    layers = [layer for layer in _layers(saved) if "skip" in layer]
-    if len(nodes) != len(layers):
+    marks = [mark for mark in saved if mark and "skip" in mark]
+    if len(nodes) != len(marks):
         raise _other_steps()
-    return list(zip(nodes, layers, strict=True))
+    return list(zip(nodes, marks, strict=True))
 
 
-def _points(saved: State) -> Iterator[State]:
+def _points(point: Marks) -> Iterator[Marks]:
     """The saved one, and then one more for each window."""
-    point = deepcopy(saved)
-    yield deepcopy(point)
-    for layer in (layer for layer in _layers(point) if "skip" in layer):
-        emptied = {"source": layer["source"], "skip": 0, "mark": layer["mark"], "served": 0}
-        layer.clear()
-        layer.update(emptied)
-        yield deepcopy(point)
+    yield point
+    for place, mark in enumerate(point):
+        if mark and "skip" in mark:
+            yield (point := (*point[:place], {"skip": 0, "mark": mark["mark"], "served": 0}, *point[place + 1 :]))
 
 
-def _sure_points(
-    saved: State, windows: list[tuple[Window[Any, Any], State]], unsure: Collection[type]
-) -> Iterator[tuple[int, State]]:
+def _sure_points(saved: Marks, windows: _Windows, unsure: Collection[type]) -> Iterator[tuple[int, Marks]]:
     """Each with the number of windows that it has emptied."""
     needed = [count for count, (node, at) in enumerate(windows, 1) if type(node) in unsure and at["served"]]
     return islice(enumerate(_points(saved)), max(needed, default=0), None)
 
 
-def _start_of_epoch(saved: State) -> State:
-    *_, point = _points(saved)
-    *outer, place = _layers(point)
-    if outer and "source" not in place:
-        # A source that is held in memory keeps its own count of epochs.
-        in_memory = "block" in place
-        outer[-1]["source"] = {"epoch": place["epoch"], "block": 0, "done": place["epoch"]} if in_memory else None
-    return point
+def _start_of_epoch(saved: Marks) -> Marks:
+    *outer, place = list(_points(saved))[-1]
+    if not outer or place is None:
+        return (*outer, place)
+    # A source that is held in memory keeps its own count of epochs.
+    return (*outer, {"epoch": place["epoch"], "block": 0, "done": place["epoch"]} if "block" in place else None)
 
 
-def _restores(chain: BaseNode[Any], point: State) -> bool:
+def _restores(chain: BaseNode[Any], point: Marks) -> bool:
     try:
-        restore(chain, point)
+        restore(chain, state_of(point))
     except (StateError, LookupError):  # Another reader of a file has other keys, or other splits.
         return False
     return True
 
 
-def _tell(who: str, emptied: list[tuple[Window[Any, Any], State]]) -> None:
+def _tell(who: str, emptied: _Windows) -> None:
     rows = sum(at["served"] + at["skip"] // node.wanted for node, at in emptied if not isinstance(node, Shuffle))
     size = sum(min(at["served"] * node.block_bytes, node.wanted) for node, at in emptied if isinstance(node, Shuffle))
     if size:

@@ -2,53 +2,41 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cache
 
-from tokenloom.graphs.assembly import Assembly, assemble
-from tokenloom.graphs.blueprint import Blueprint
-from tokenloom.graphs.state.changes import move_cursors, note_row_length, why_rows_keep_their_length
-from tokenloom.graphs.state.differences import differences, mix_differences
+from tokenloom.graphs.builder.assembly import Assembly, assemble
+from tokenloom.graphs.builder.chains import Chains
+from tokenloom.graphs.builder.fit import Fit
 from tokenloom.graphs.state.equivalents import (
     accept_an_added_stop,
     forget_idle_options,
     take_steps_from,
     was_joined_by_hand,
     with_guessed_keys,
-    without_mappers,
 )
-from tokenloom.graphs.state.fingerprint import defaults_of
-from tokenloom.graphs.state.move_back import move_back
-from tokenloom.graphs.state.saved import read_header, read_progress
+from tokenloom.graphs.state.fingerprint import defaults_of, differences, mix_differences
+from tokenloom.graphs.state.migrate import without_mappers
+from tokenloom.graphs.state.move_back import moved_back
+from tokenloom.graphs.state.saved import lanes_in, read_header, read_position
 from tokenloom.nodes.core.ledger import log
-from tokenloom.nodes.core.node import upstream
+from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.sources.index import holdout_key
-from tokenloom.nodes.stream.progress import Progress
 from tokenloom.schemas.errors import StateError, printable
 from tokenloom.schemas.geometry import GEOMETRY
-from tokenloom.schemas.state import READING, Header, SourcePrint
+from tokenloom.schemas.position import CUT_AT, CursorPosition, Position, marks_of, state_of
+from tokenloom.schemas.state import READING, Header
 
 
-class Resumed(NamedTuple):
-    assembly: Assembly
-    progress: Progress
-    sources: dict[str, SourcePrint]
-    """Those that the state knows, with what they were cut by."""
-    kept: dict[str, Any]
-
-
-def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) -> Resumed:
-    """It changes nothing, and refuses a state of another stream. Where `assembly` cannot serve, it makes another."""
-    header, names = read_header(state), assembly.chains.sources
+def resumed(assembly: Assembly, state: Mapping[str, str]) -> tuple[Assembly, Position]:
+    """It changes nothing, and refuses a state of another stream. The assembly must not be running."""
+    blueprint, header, names = assembly.blueprint, read_header(state), assembly.chains.sources
     known = {name: source for name, source in header.fingerprint.sources.items() if name in names}
     by_hand = was_joined_by_hand(header, blueprint)
     readings = {name: source.reading for name, source in known.items() if by_hand or source.reading < READING}
     whole = {name for name, source in known.items() if source.whole_folders}
-    made_for = assembly.chains.geometry, {name for name in names if names[name].whole_folders}
-    if readings or (header.geometry, whole) != made_for:
+    if (header.geometry, whole) != (assembly.chains.geometry, {name for name in names if names[name].whole_folders}):
         assembly = assemble(blueprint, header.geometry, whole)
     unsure = with_guessed_keys(header, blueprint) if by_hand else set()
     if by_hand:
@@ -56,23 +44,21 @@ def resumed(blueprint: Blueprint, assembly: Assembly, state: Mapping[str, str]) 
     if readings:
         forget_idle_options(assembly, blueprint, header)
         accept_an_added_stop(assembly, header)
-    progress, sources = _carried_over(assembly, header, state)
+    assembly, position = _carried_over(assembly, header, state)
     if by_hand:
         log.warning(
             "The state does not say which nodes made it. These steps are taken to be the same. "
             "If the log says that rows repeat, check that they are."
         )
-        progress["lanes"] = without_mappers(progress["lanes"])
-        rows = progress["row"] * assembly.chains.layout.together
-        progress["tokens"] = progress["tokens"] or rows * assembly.lane_maker.budget.row_tokens
+        position = position.with_marks(lambda marks: marks_of(without_mappers(state_of(marks))))
+        rows = position.row * assembly.chains.layout.together
+        position = position._replace(tokens=position.tokens or rows * assembly.lane_maker.budget.row_tokens)
     if any(reading < READING for reading in readings.values()):
         log.warning("The state is from a release that read some records wrongly. The run goes on with today's reading.")
     if readings:
-        assembly.cut_sources_as(sources)
-        with _holding(blueprint.kept, header.kept):
-            move_back(assembly, progress, readings, not by_hand, unsure)
+        position = moved_back(assembly, position, readings, not by_hand, unsure)
     _tell_of_other_holdouts(assembly)
-    return Resumed(assembly, progress, sources, header.kept)
+    return assembly, position
 
 
 def _tell_of_other_holdouts(assembly: Assembly) -> None:
@@ -89,36 +75,26 @@ def _tell_of_other_holdouts(assembly: Assembly) -> None:
             log.warning("%s", printable(f"Source {name!r} keeps the holdout that it began with. {remedy}"))
 
 
-@contextmanager
-def _holding(kept: dict[str, Any], saved: Mapping[str, Any]) -> Iterator[None]:
-    before = dict(kept)
-    kept.update(saved)
-    try:
-        yield
-    finally:
-        kept.clear()
-        kept.update(before)
-
-
-def _carried_over(
-    assembly: Assembly, header: Header, state: Mapping[str, str]
-) -> tuple[Progress, dict[str, SourcePrint]]:
+def _carried_over(assembly: Assembly, header: Header, state: Mapping[str, str]) -> tuple[Assembly, Position]:
     """To the mix and the row length that the assembly has."""
-    saved, now, maker = header.fingerprint, assembly.fingerprint, assembly.lane_maker
+    saved, now, layout = header.fingerprint, assembly.fingerprint, assembly.chains.layout
     changes = [change for change, _ in mix_differences(saved, now, math.inf)]
-    lengths = saved.options.get("seq_len"), now.options.get("seq_len")
-    if causes := _causes(assembly, header, bool(changes), lengths[0] != lengths[1]):
+    other_mix, before, seq_len = bool(changes), saved.options.get("seq_len"), now.options.get("seq_len")
+    if causes := _causes(assembly, header, other_mix, before != seq_len):
         raise StateError(f"The state does not fit this loader: {'; '.join(causes)}.")
-    progress, sources = read_progress(state, assembly.chains.layout.own_lanes), dict(saved.sources)
-    if changes and maker.shares_feeds:
-        move_cursors(progress, state, replace(maker, known=sources).fit)
-    if lengths[0] != lengths[1]:
-        note_row_length(progress, saved.options["seq_len"])
-        changes.append(f"seq_len was {lengths[0]} and is {lengths[1]}")
-        sources = {name: one.model_copy(update={"span": one.span or lengths[0]}) for name, one in sources.items()}
+    position, sources = read_position(state, layout.own_lanes, layout.rank, layout.world_size), saved.sources
+    if before != seq_len:
+        changes.append(f"seq_len was {before} and is {seq_len}")
+        sources = {name: one.model_copy(update={"span": one.span or before}) for name, one in sources.items()}
+    assembly = assembly.following(sources, header.kept)
+    if other_mix and assembly.lane_maker.shares_feeds:
+        position = _with_moved_cursors(position, state, assembly.lane_maker.fit)
+    if before != seq_len:
+        # A cursor that has not run since an earlier change keeps the length from before that one.
+        position = position.with_marks(lambda marks: ({CUT_AT: before} | (marks[0] or {}), *marks[1:]))
     for change in changes:
-        log.warning("%s", printable(f"The run goes on after {progress['tokens']:,} tokens with a change: {change}."))
-    return progress, sources
+        log.warning("%s", printable(f"The run goes on after {position.tokens:,} tokens with a change: {change}."))
+    return assembly, position
 
 
 def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: bool) -> list[str]:
@@ -132,8 +108,45 @@ def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: b
             f"its steps had {header.global_batch} rows and now have {rows}, so skip_steps would name other rows. Keep "
             "the old size until they are passed or, if you mean steps of the new size, first save a state without them"
         ]
-    if other_length and (why := why_rows_keep_their_length(assembly.chains)):
+    if other_length and (why := _why_rows_keep_their_length(assembly.chains)):
         return [f'seq_len can change only for concat packing, and {why}. Start a new run for another "seq_len"']
-    if other_mix and any(isinstance(node, Window) for node in upstream(assembly.lane_maker.rough().only_lane())):
+    if other_mix and any(issubclass(step.node, Window) for step in assembly.chains.lane_steps):
         return ["the mix changed, but this graph holds a window of rows from the old mix, which would be lost"]
     return []
+
+
+def _why_rows_keep_their_length(chains: Chains) -> str | None:
+    """None if each source's rows come from a packer that can go on at the graph's new `seq_len`."""
+    for route in chains.routes.values():
+        packer = next((step for step in reversed(route.steps) if not issubclass(step.node, Map)), None)
+        if packer is None or not route.declared[packer].changes_length or "seq_len" in packer.keywords:
+            return f"its rows come from {packer.name if packer else 'a node of its own'}"
+    return f"its rows pass through {chains.lane_steps[0].name}" if chains.lane_steps else None
+
+
+def _with_moved_cursors(position: Position, state: Mapping[str, str], fit: Fit) -> Position:
+    """Gives each lane the cursors that it draws on under `fit`. In a union, another lane may have held them."""
+
+    @cache
+    def everywhere() -> dict[tuple[str, int], CursorPosition]:
+        lanes = read_position(state, lanes_in(state)).lanes.values()
+        return {(name, one.share): one for lane in lanes for name, one in lane.cursors.items()}
+
+    lanes = dict(position.lanes)
+    for number, lane in ((number, lane) for number, lane in position.lanes.items() if lane.has_begun):
+        cursors = dict(lane.cursors)
+        for name in fit.shares.keys() & lane.tallies.keys():
+            share, cursor = fit.share_in(name, number), cursors.pop(name, None)
+            if share is None:
+                continue
+            if cursor is None or cursor.share != share:
+                cursor = everywhere().get((name, share))
+            if cursor is None:
+                raise StateError(
+                    f"In the new mix lane {number} reads a share of source {name!r} whose place another rank saved. "
+                    "Load graphs.merge_states(states) of all the ranks' states, which `tokenloom state merge` writes."
+                )
+            cursors[name] = cursor
+        # Lanes that now share a feed must all start it level.
+        lanes[number] = lane._replace(cursors=cursors, turns={})
+    return position._replace(lanes=lanes)

@@ -7,8 +7,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, NoReturn
 
-from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check.signature import embedding_of
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import (
     Snapshot,
     check_parallelism,
@@ -93,7 +93,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 # A loaded count may be from the middle of a step, or from another accumulation.
                 accelerator.step = 0
                 self._rest_of_step.extend(step)
-                self._ends_pass = len(step) < size or loader.progress["epoch_row"] == 0
+                self._ends_pass = len(step) < size or loader.position.epoch_row == 0
                 yield from self._hand_out()
         finally:
             self.end()
@@ -105,7 +105,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         load_checkpointed(self.loader, state_dict, self._step_when_given)
         self._rest_of_step.clear()
-        steps = self.loader.progress["step"] // self._accelerator.gradient_accumulation_steps
+        steps = self.loader.position.step // self._accelerator.gradient_accumulation_steps
         self._to_follow = self._course = Course.saved_in(state_dict) or self._laid_out_now().but(done=Fraction(steps))
         self._stepped = Snapshot(self.loader.state_dict(), self._course)
 

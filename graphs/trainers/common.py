@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.model_check.signature import untaken
-from tokenloom.graphs.model_check.trial import CannotTry, isolates, pads_left
-from tokenloom.graphs.state.saved import gather_state, read_header
+from tokenloom.graphs.model_check.trial import CannotTry
+from tokenloom.graphs.run.loader import Loader
+from tokenloom.graphs.state.merge import gather_state
+from tokenloom.graphs.state.saved import read_header
 from tokenloom.graphs.trainers.course import COURSE_KEY, Course
 from tokenloom.graphs.trainers.precision import in_full_precision
 from tokenloom.schemas.batch import FLASH_KEYS, Batch
@@ -63,8 +64,8 @@ def refuse_a_wrong_model(loader: Loader[Any], model: Any, *, loss: bool, whole_b
 
 def idle_keys(loader: Loader[Any], model: Any) -> set[str]:
     """Those that only help some models, and that this one's forward does not take."""
-    keys = {"use_cache", "num_items_in_batch", *(() if loader.assembly.settings.get("cu_seqlens") else FLASH_KEYS)}
-    if pads_left(loader.assembly):
+    keys = {"use_cache", "num_items_in_batch", *(() if loader.assembly.form.needs_offsets else FLASH_KEYS)}
+    if loader.assembly.form.pads_left:
         keys.add("position_ids")
     return set() if model is None else untaken(model, keys)
 
@@ -83,8 +84,8 @@ def check_parallelism(loader: Loader[Any], context_parallel: int, sequence_paral
             f"DeepSpeed's sequence parallelism wants other batches on each of its {sequence_parallel} ranks, and reads "
             "ahead of any checkpoint. Set sp_size=1, and use context parallelism for long rows."
         )
-    is_left = pads_left(loader.assembly)
-    if context_parallel > 1 and (is_left or isolates(loader.assembly)):
+    is_left = loader.assembly.form.pads_left
+    if context_parallel > 1 and (is_left or loader.assembly.form.isolates):
         fault = "rows would see their padding. Pad on the right"
         fault = fault if is_left else "packed documents would see each other. Pass isolate=False to train on whole rows"
         raise OptionError(f"Accelerate's context parallelism drops the attention mask, so {fault}, or set cp_size=1.")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.ledger import log
 from tokenloom.schemas.errors import StateError
 
@@ -92,16 +92,16 @@ class Course(BaseModel, frozen=True):
     def batches(self, loader: Loader[Any], accumulate: int) -> Iterator[tuple[Any, Self]]:
         """One pass of the loader or its part before the run's end, each batch with the course after it."""
         course, batches, size = self, iter(loader), _batch_tokens(loader)
-        counts_tokens = bool(loader.assembly.batcher.budget.row_tokens)
+        counts_tokens = bool(loader.budget.row_tokens)
         while not course.over:
-            before, left = loader.progress["tokens"], course._batches_left(accumulate)
+            before, left = loader.position.tokens, course._batches_left(accumulate)
             with loader.ending_at(before + math.ceil(left * size)) if left < 1 and counts_tokens else nullcontext():
                 batch = next(batches, None)
             if batch is None or loader.epoch >= course._end_epoch:
                 return
-            part = min(Fraction(1), Fraction(loader.progress["tokens"] - before or size, size))
+            part = min(Fraction(1), Fraction(loader.position.tokens - before or size, size))
             done = course.done + course.pace * part / accumulate
-            ends_pass = loader.epoch != loader.progress["epoch"] or loader.is_spent()
+            ends_pass = loader.epoch != loader.position.epoch or loader.is_spent()
             course = course.but(done=Fraction(math.ceil(done)) if ends_pass else done).at(loader, accumulate)
             yield batch, course
 
@@ -109,7 +109,7 @@ class Course(BaseModel, frozen=True):
         """It finds out whether the run is over at the loader's position."""
         left = self._batches_left(accumulate)
         has_steps = left >= 1 if loader.options.drop_last else left > 0
-        return self.but(over=not has_steps or loader.progress["epoch"] >= self._end_epoch or loader.is_spent())
+        return self.but(over=not has_steps or loader.position.epoch >= self._end_epoch or loader.is_spent())
 
     def _batches_left(self, accumulate: int) -> Fraction | float:
         if self.length is None or not (self.asked.max_steps or (self.asked.epochs or 0) % 1):
@@ -123,4 +123,4 @@ class Course(BaseModel, frozen=True):
 
 def _batch_tokens(loader: Loader[Any]) -> int:
     """Rows, in a graph without a seq_len."""
-    return loader.layout.global_batch * (loader.assembly.batcher.budget.row_tokens or 1)
+    return loader.layout.global_batch * (loader.budget.row_tokens or 1)

@@ -6,8 +6,8 @@ from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any
 
-from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check.signature import embedding_of, parameters_of
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import (
     Passes,
     Snapshot,

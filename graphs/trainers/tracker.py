@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.state.stats import epochs_by_lane
+from tokenloom.graphs.run.loader import Loader
+from tokenloom.graphs.run.stats import epochs_by_lane
 from tokenloom.graphs.trainers.common import Snapshot, load_checkpointed, no_saved_state
 from tokenloom.graphs.trainers.course import Asked, Course
 from tokenloom.graphs.trainers.schedules import paced, with_schedules
@@ -32,7 +32,7 @@ class Tracker(TrainerCallback):
         self.loader, self._given, self._count = loader, Snapshot(loader.state_dict()), cache(loader.count)
         self._pacing = ExitStack()
         if not _max_steps_in(args):
-            args.max_steps = max(1, self._steps_left(args, loader.progress["epoch"]))
+            args.max_steps = max(1, self._steps_left(args, loader.position.epoch))
             setattr(args, _DERIVED, args.max_steps)
 
     def begin(self, args: Any, saved: TrainerState | None, from_the_start: bool, own_scheduler: bool) -> None:
@@ -44,7 +44,7 @@ class Tracker(TrainerCallback):
             raise no_saved_state("loader as train_dataset")
         elif from_the_start:
             loader.load_state_dict(self._given.state)
-        fresh = Course.start(loader, accumulate, args.world_size).but(first_epoch=loader.start_of_pass()["epoch"])
+        fresh = Course.start(loader, accumulate, args.world_size).but(first_epoch=loader.start_of_pass().epoch)
         before = Course.saved_in(state or {}) or (self._inferred(fresh, args, saved) if saved and state else fresh)
         course, asked = before.laid_out_as(fresh), self._asked(args)
         if asked.max_steps:
@@ -88,27 +88,27 @@ class Tracker(TrainerCallback):
         state.epoch = self._part_of_the_epochs() if self.loader.finite else course.ticks / (course.length or 1)
 
     def _part_of_the_epochs(self) -> float:
-        loader, progress = self.loader, self.loader.progress
+        loader, position = self.loader, self.loader.position
         is_counted = self._count.cache_info().currsize  # A figure for the log is not worth reading the data.
         rows = loader.options.epoch_size or (is_counted and self._count() * loader.layout.global_batch)
-        if rows or not progress["epoch_row"]:
-            return progress["epoch"] + min(0.999, progress["epoch_row"] * loader.layout.together / (rows or 1))
-        read = fmean(one for own in epochs_by_lane(progress).values() for one in own)
-        return progress["epoch"] + min(0.999, max(0.0, read - progress["epoch"]))
+        if rows or not position.epoch_row:
+            return position.epoch + min(0.999, position.epoch_row * loader.layout.together / (rows or 1))
+        read = fmean(one for own in epochs_by_lane(position).values() for one in own)
+        return position.epoch + min(0.999, max(0.0, read - position.epoch))
 
     def _steps_left(self, args: Any, first_epoch: int) -> int:
         """Later epochs are taken to be as long as this one, which with packing they are only nearly."""
         loader, accumulate = self.loader, args.gradient_accumulation_steps
-        progress, layout, options = loader.progress, loader.layout, loader.options
+        position, layout, options = loader.position, loader.layout, loader.options
         if not loader.finite and options.max_tokens is None:
             raise OptionError("The loader is endless. Set max_steps, or make it with max_tokens or repeat=False.")
-        room = loader.assembly.batcher.budget.rows_left(progress["tokens"], layout.together) / layout.global_batch
+        room = loader.budget.rows_left(position.tokens, layout.together) / layout.global_batch
         if options.max_tokens is not None:
             room = math.floor(room) if options.drop_last else math.ceil(room)
         whole, end = (self._count(), first_epoch + args.num_train_epochs) if loader.finite else (room, 1)
-        used = math.ceil(progress["epoch_row"] * layout.together / layout.global_batch) * loader.finite
-        steps, number = 0, progress["step"]
-        for epoch in range(progress["epoch"] * loader.finite, math.ceil(end)):
+        used = math.ceil(position.epoch_row * layout.together / layout.global_batch) * loader.finite
+        steps, number = 0, position.step
+        for epoch in range(position.epoch * loader.finite, math.ceil(end)):
             batches = int(min(max(1, whole - used), room))
             beyond = math.floor(round(max(0, epoch + 1 - end) * math.ceil(whole / accumulate), 6))
             own = math.ceil((batches - options.skipped(number, number + batches)) / accumulate)
@@ -125,18 +125,18 @@ class Tracker(TrainerCallback):
 
     def _inferred(self, fresh: Course, args: Any, saved: TrainerState) -> Course:
         """The course of a checkpoint from the releases that saved none, from its counts of steps."""
-        loader, progress, asked = self.loader, self.loader.progress, self._asked(args)
+        loader, position, asked = self.loader, self.loader.position, self._asked(args)
         course = fresh.but(done=Fraction(saved.global_step))
         if asked.max_steps:
             return course
         if asked.epochs:
             since = asked.epochs * saved.global_step / saved.max_steps
             course = course.but(first_epoch=max(0, round(self._part_of_the_epochs() - since)))
-        batches = progress["step"] - loader.options.skipped(0, progress["step"])
-        steps = progress["tokens"] * batches / max(1, progress["step"]) / course.step_tokens
+        batches = position.step - loader.options.skipped(0, position.step)
+        steps = position.tokens * batches / max(1, position.step) / course.step_tokens
         then, now = saved.max_steps - saved.global_step, self._steps_left(args, course.first_epoch)
         # Each epoch's last step may have been short. Those releases left max_tokens out of a schedule over epochs.
-        is_as_before = -0.5 < saved.global_step - steps <= progress["epoch"] + 0.5
+        is_as_before = -0.5 < saved.global_step - steps <= position.epoch + 0.5
         if not (steps and then > 0 and now) or (is_as_before and not (asked.epochs and asked.max_tokens)):
             return course
         return course.but(pace=Fraction(then, now), resized=True, asked=asked, length=saved.max_steps)

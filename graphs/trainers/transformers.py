@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check import ONE_PROCESS_ON_SEVERAL_GPUS
-from tokenloom.graphs.model_check.trial import gives_pairs
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import (
     Passes,
     check_parallelism,
@@ -67,12 +66,12 @@ class WithLoaders(Weighing):
     def _refuse_misfit(self, loader: Loader[Any]) -> None:
         if self._loss_is_the_users():
             return
-        if gives_pairs(loader.assembly):
+        if loader.assembly.form.has_pairs:
             raise OptionError(
                 "This loader gives preference pairs, so the model's own loss would train on the rejected answers too. "
                 "Use tokenloom.graphs.trainers.trl.LoaderDPOTrainer, or write a loss in a subclass's compute_loss."
             )
-        if (index := loader.assembly.settings.get("ignore_index", IGNORE_INDEX)) != IGNORE_INDEX:
+        if (index := loader.assembly.form.ignore_index) != IGNORE_INDEX:
             raise OptionError(f"The model's loss would take ignore_index={index} for a target. Leave that option out.")
 
     def _refuse_set_up(self, loader: Loader[Any]) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from tokenloom.graphs.loader import Loader
 from tokenloom.graphs.model_check.signature import is_stock
-from tokenloom.graphs.model_check.trial import gives_pairs
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import with_attributes
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 
@@ -92,7 +91,7 @@ class Weighing(Trainer):
         """A filler's loss counts for nothing, but a 0/0 in it would still make every gradient NaN."""
         if not isinstance(batch, Batch):
             return batch
-        target = int(self._batches_of.assembly.settings.get("ignore_index") == 0)
+        target = int(self._batches_of.assembly.form.ignore_index == 0)
         made_up = {"labels": target, "shift_labels": target, "loss_mask": 1}
         tensors = (name for name in made_up if isinstance(batch.get(name), torch.Tensor))
         return Batch.of(batch | {name: torch.full_like(batch[name], made_up[name]) for name in tensors}, batch.info)
@@ -105,12 +104,12 @@ class Weighing(Trainer):
         return not all(owner.startswith(("transformers.", "trl.", "tokenloom.")) for owner in owners)
 
     def _weight_of(self, batch: Batch, targets: int) -> int:
-        return batch.info.filler.count(False) if gives_pairs(self._batches_of.assembly) else targets
+        return batch.info.filler.count(False) if self._batches_of.assembly.form.has_pairs else targets
 
     def _targets_in(self, batch: Batch) -> int:
         """From the labels where it can, since a later step may have changed them."""
         labels, info = batch.get("labels") if isinstance(batch, Batch) else None, batch.info
-        usual = self._batches_of.assembly.settings.get("ignore_index", IGNORE_INDEX) == IGNORE_INDEX
+        usual = self._batches_of.assembly.form.ignore_index == IGNORE_INDEX
         if not (usual and isinstance(labels, torch.Tensor)):
             return info.num_targets
         return int((labels[..., int(info.objective == "causal") :] != IGNORE_INDEX).sum())

@@ -3,47 +3,58 @@
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from inspect import Parameter, signature
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
+from typing import Any, TypeVar, cast
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError, validate_call
 
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.parsing import adapter
 
+T = TypeVar("T")
 Init = TypeVar("Init", bound=Callable[..., None])
 
 
 @cache
-def keywords_of(node: type) -> Mapping[str, Parameter]:
-    """All its parameters but the source. Where it takes `**others`, those of its base too."""
+def keywords_of(node: type, method: str = "__init__") -> Mapping[str, Parameter]:
+    """Its named parameters, but for the source. Where it takes `**others`, those of its base too."""
     found: dict[str, Parameter] = {}
-    for init in (vars(base)["__init__"] for base in node.__mro__[:-1] if "__init__" in vars(base)):
-        parameters = list(signature(init).parameters.values())
-        named = [one for one in parameters[2:] if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
-        found = {one.name: one for one in named} | found
-        if parameters[-1].kind is not Parameter.VAR_KEYWORD:
+    for base in (base for base in node.__mro__[:-1] if method in vars(base)):
+        parameters = list(signature(getattr(base, method)).parameters.values())
+        own = parameters[2:] if method == "__init__" else parameters
+        found = {one.name: one for one in own if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)} | found
+        if not parameters or parameters[-1].kind is not Parameter.VAR_KEYWORD:
             break
     return found
 
 
 def checks_keywords(init: Init) -> Init:
-    """Makes a constructor refuse a value that breaks its annotation, where that lists values or bounds them."""
+    """Has Pydantic check a constructor's arguments by their annotations, and notes them in the node's `arguments`."""
     form = signature(init)
-    bounded = {name: one.annotation for name, one in form.parameters.items() if _is_bounded(one.annotation)}
+
+    @wraps(init)
+    def noting(node: Any, /, *arguments: Any, **keywords: Any) -> None:
+        call = form.bind(node, *arguments, **keywords)
+        call.apply_defaults()
+        node.arguments = {**node.arguments, **dict(list(call.arguments.items())[2:])}
+        init(node, *arguments, **keywords)
 
     @wraps(init)
     def checked(node: object, /, *arguments: Any, **keywords: Any) -> None:
-        call = form.bind(node, *arguments, **keywords)
-        for name in bounded.keys() & call.arguments.keys():
-            value = call.arguments[name]
-            try:
-                call.arguments[name] = adapter(bounded[name]).validate_python(value)
-            except ValidationError as error:
-                raise OptionError(f"{type(node).__name__} has {name}={value!r}: {error.errors()[0]['msg']}.") from None
-        init(*call.args, **call.kwargs)
+        checked_call(type(node), noting, node, *arguments, **keywords)
 
     return cast(Init, checked)
 
 
-def _is_bounded(annotation: Any) -> bool:
-    return get_origin(annotation) in (Annotated, Literal) or any(map(_is_bounded, get_args(annotation)))
+def checked_call(owner: type, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    try:
+        return cast(T, _validating(function)(*arguments, **keywords))
+    except ValidationError as error:
+        fault, names = error.errors()[0], list(signature(function).parameters)
+    name = names[min(place, len(names) - 1)] if isinstance(place := fault["loc"][0], int) else place
+    if fault["type"] == "missing_argument":
+        raise OptionError(f"{owner.__name__} needs {name}.")
+    raise OptionError(f"{owner.__name__} has {name}={fault['input']!r}: {fault['msg']}.")
+
+
+@cache
+def _validating(function: Callable[..., Any]) -> Callable[..., Any]:
+    return validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)

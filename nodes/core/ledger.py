@@ -83,9 +83,17 @@ class Ledger:
         _open.reset(self._token)
 
 
-_NO_LOADER = Ledger(Policy())
-_open: ContextVar[Ledger] = ContextVar("ledger", default=_NO_LOADER)
-_drops: ContextVar[dict[str, tuple[int, str]] | None] = ContextVar("drops", default=None)
+class _Block(Ledger):
+    """While a block of records is worked on, what is dropped is not told at once."""
+
+    __slots__ = ("advice",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.advice: dict[str, str] = {}
+
+
+_open: ContextVar[Ledger] = ContextVar("ledger", default=Ledger(Policy()))  # noqa: B039
 
 
 def count(name: str, amount: int = 1, advice: str = "") -> None:
@@ -93,9 +101,8 @@ def count(name: str, amount: int = 1, advice: str = "") -> None:
     if amount:
         ledger = _open.get()
         ledger.add({name: int(amount)})
-        drops = _drops.get()
-        if drops is not None and name.startswith("dropped/") and not isinstance(ledger.policy, _Silent):
-            drops[name] = drops.get(name, (0, advice))[0] + amount, advice
+        if isinstance(ledger, _Block) and name.startswith("dropped/"):
+            ledger.advice[name] = advice
         elif "/" in name:
             _tell("Some of the data is", name, advice)
 
@@ -108,13 +115,14 @@ def _tell(subject: str, name: str, advice: str) -> None:
 @contextmanager
 def among(records: int) -> Iterator[None]:
     """A warning of the records that are dropped inside waits for the end, to give their share of so many."""
-    drops: dict[str, tuple[int, str]] = {}
-    token = _drops.set(drops)
+    block = _Block()
     try:
-        yield
+        with block:
+            yield
     finally:
-        _drops.reset(token)
-    for name, (amount, advice) in drops.items():
+        book(block.counts)
+    for name, advice in block.advice.items():
+        amount = block.counts[name]
         _tell(f"So far {amount:,} of {records:,} records ({100 * amount / max(1, records):.3g}%) are", name, advice)
 
 

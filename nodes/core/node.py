@@ -1,14 +1,16 @@
 """The base of all nodes, and of those that keep no state."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.graph_step import GraphStep
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.ledger import among, uncounted
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.schemas.checks import check_item
 from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Records
 
 In = TypeVar("In")
@@ -19,25 +21,40 @@ State = dict[str, Any]
 class Node(BaseNode[Out]):
     """A torchdata node that declares its items' schemas. Its state is JSON, and is never changed once given out."""
 
+    takes: type | tuple[type, ...] | None = None
+    """The schema or schemas that it accepts. None means any."""
     gives: type | None = None
     """The schema of its items. None means that it passes on whatever it takes."""
     validate = True
+    arguments: Mapping[str, Any] = {}
+    """What its constructors were given, where they are marked `checks_keywords`."""
 
-    # What a step may tell the builder. Its class sets the first two, and its constructor may set the others.
+    # What holds whatever its arguments are. `declare` tells the rest.
     after_mix = False
     """Whether it takes a lane's rows once the sources are mixed, and not each source's."""
     key_purpose: str | None = None
     """If set, the builder supplies `key`, made of the seed, this word and the source's name."""
-    reading: Any = None
-    """A `Reading` that lists the fields that it needs of a record, so that others are not decoded."""
-    fingerprint: Mapping[str, Any] = {}
-    """JSON values, besides its keywords, that a loaded state must agree on."""
-    source_fingerprint: Mapping[str, Mapping[str, Any]] = {}
-    """The same for single sources, by name."""
-    rows_together = 1
-    """How many of its consecutive rows must stay on one rank."""
-    weighs_tokens = False
-    """Whether a mix's weights are to be shares of tokens, because the rows before it are of unequal length."""
+    prints_special_tokens = False
+    """Whether the encoder must parse them, as for a chat template."""
+    hides_tokens = False
+    """Whether it masks ids, and gives each row the "labels" that hold them."""
+    stands_for_batcher = False
+    """Whether the builder puts its own batcher in its place."""
+    saved_as: str
+    """Its name in a state: that of the class, unless the class sets another, as after it has been renamed."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls.saved_as = vars(cls).get("saved_as", cls.__name__)
+
+    @classmethod
+    def declare(cls, *_: Any, **named: Any) -> Declaration:
+        """What it needs of the builder and offers to it. An override names the constructor's arguments that it uses."""
+        return Declaration()
+
+    @classmethod
+    def schemas_taken(cls) -> tuple[type, ...]:
+        return cls.takes if isinstance(cls.takes, tuple) else (cls.takes,) if cls.takes else ()
 
     @classmethod
     def step(cls, **keywords: Any) -> GraphStep:
@@ -57,17 +74,25 @@ class Node(BaseNode[Out]):
         return item
 
 
+class FirstRecords(Protocol):
+    """Of one source. Every rank has the same, and none is read unless a node asks."""
+
+    source: str
+    given: Collection[str]
+    """The options that the user has passed."""
+
+    def answers(self, ask: Callable[[Any], Any]) -> list[tuple[Any, Place]]:
+        """What `ask` says of each record, with its place. "" is no answer."""
+
+
 class Stage(Node[Out], Generic[In, Out]):
     """A node that draws on one other. Unless a subclass adds to it, its state is its source's."""
-
-    takes: type | tuple[type, ...] | None = None
-    """The schema or schemas that it accepts. None means any."""
 
     def __init__(self, source: BaseNode[In]) -> None:
         super().__init__()
         self.source = source
         offered = getattr(source, "gives", None)
-        self._accepts = self.takes if isinstance(self.takes, tuple) else (self.takes,) if self.takes else ()
+        self._accepts = self.schemas_taken()
         if offered and self._accepts and not issubclass(offered, self._accepts):
             raise SchemaError(
                 f"{type(self).__name__} takes {' or '.join(schema.__name__ for schema in self._accepts)}, but "
@@ -96,6 +121,13 @@ class Stage(Node[Out], Generic[In, Out]):
     def get_state(self) -> State:
         state: State = self.source.state_dict()
         return state
+
+    def fields_used(self, record: Any) -> Collection[str] | None:
+        """For a node that takes records: which of this one's fields it reads. None leaves that to its declaration."""
+        return None
+
+    def check_first(self, first: FirstRecords) -> None:
+        """For a node that takes records: raise an OptionError if a source's first ones can mean two things."""
 
 
 class Map(Stage[In, Out]):

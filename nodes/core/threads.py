@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 
 POLL_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
@@ -16,17 +16,13 @@ class Flag:
     is_set = False
 
 
-_cancelled: ContextVar[Flag | None] = ContextVar("cancelled", default=None)
-
-
 class Cancelled(BaseException):
     """Unwinds a background thread whose work is no longer wanted."""
 
 
 def stop_if_cancelled() -> None:
     """Call this in any loop that may run long."""
-    flag = _cancelled.get()
-    if flag is not None and flag.is_set:
+    if isinstance(thread := threading.current_thread(), _Thread) and thread.cancelled.is_set:
         raise Cancelled
 
 
@@ -46,7 +42,6 @@ class _Thread(threading.Thread):
 
     def _begin(self, work: Callable[[], None]) -> None:
         self.has_begun = True
-        _cancelled.set(self.cancelled)
         work()
 
     @property

@@ -9,8 +9,8 @@ from tokenloom.nodes.core.node import Node, State
 from tokenloom.nodes.stream.lane import Lane
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.others import OtherLanes
-from tokenloom.nodes.stream.progress import Progress, no_progress, start_of_epoch
 from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.position import LanePosition, Position
 
 NO_STATE: State = {"state": "with the steps"}
 
@@ -22,86 +22,84 @@ class Lanes(NamedTuple):
 
 
 class Batcher(Node[Step]):
-    """Gives one epoch's steps from `start`. It looks one step ahead, so that the last leads to the next epoch's start.
+    """Gives the rest of an epoch's steps. It looks one step ahead, so that the last leads to the next epoch's start.
 
-    The stream's state travels with each step, as its `after`, and by no other way. So the nodes that follow may run
+    The position travels with each step, as its `after`, and by no other way. So the nodes that follow may run
     ahead, and must keep no state of their own.
     """
 
     gives = Step
 
-    def __init__(self, make_lanes: Callable[[Progress], Lanes], layout: Layout, epochs: Epochs, budget: Budget) -> None:
+    def __init__(self, make_lanes: Callable[[Position], Lanes], layout: Layout, epochs: Epochs) -> None:
         super().__init__()
-        self._make_lanes, self.layout, self.epochs, self.budget = make_lanes, layout, epochs, budget
-        self.start = no_progress(layout.own_lanes)
+        self._make_lanes, self.layout, self.epochs = make_lanes, layout, epochs
+        self.start_at(Position.start(layout.own_lanes), Budget())
+
+    def start_at(self, position: Position, budget: Budget) -> None:
+        """From its next `reset`."""
+        self._start, self._budget = position, budget
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        self._read = self.start
-        self._lanes, self._others = self._make_lanes(self.start)
+        self._read = self._start
+        self._lanes, self._others = self._make_lanes(self._start)
         for number, lane in self._lanes.items():
-            lane.reset(self.start["lanes"][str(number)])
+            lane.go_to(self._start.lanes[number])
         self._coming: Ahead[Step] | None = None
 
     def get_state(self) -> State:
         return NO_STATE
 
     def next(self) -> Step:
-        if self._coming is None and self.is_spent(self._read):
+        if self._coming is None and self._is_spent():
             raise StopIteration
         step = self._gather() if self._coming is None else self._coming.consume()
         self._coming = None
-        if self.epochs.finite and not self.is_spent(self._read):
+        if self.epochs.finite and not self._is_spent():
             self._coming = Ahead[Step]().attempt(self._gather)
             if isinstance(self._coming.error, StopIteration):
-                step.after = dict(self.after_epoch())
+                step.after = self.after_epoch()
         return step
-
-    def is_spent(self, progress: Progress) -> bool:
-        """Whether the budget has no step left."""
-        left = self.budget.rows_left(progress["tokens"], self.layout.together)
-        return left < (self.layout.global_batch if self.epochs.drop_last else 1)
 
     def start_cursors(self) -> None:
         for lane in self._lanes.values():
             for cursor in lane.cursors:
                 cursor.start()
 
-    def after_epoch(self) -> Progress:
+    def after_epoch(self) -> Position:
         """The next epoch's start, with the counts of all that has been read."""
-        progress: Progress = {**self._read, "lanes": self._lane_states()} if self.epochs.rewind else self._read
-        return start_of_epoch(progress, progress["epoch"] + 1, self.epochs.rewind)
+        read = self._read._replace(lanes=self._lane_positions()) if self.epochs.rewind else self._read
+        return read.at_epoch(read.epoch + 1, self.epochs.rewind)
 
-    def _lane_states(self) -> dict[str, State]:
-        return {str(number): lane.get_state() for number, lane in self._lanes.items()}
+    def _is_spent(self) -> bool:
+        return self._budget.is_spent(self._read.tokens, self.layout, self.epochs)
+
+    def _lane_positions(self) -> dict[int, LanePosition]:
+        return {number: lane.position() for number, lane in self._lanes.items()}
 
     def _gather(self) -> Step:
         layout, before = self.layout, self._read
         wanted = full = layout.global_batch // layout.together
         if self.epochs.size is not None:
-            wanted = min(full, self.epochs.size // layout.together - before["epoch_row"])
+            wanted = min(full, self.epochs.size // layout.together - before.epoch_row)
             if wanted < full and self.epochs.drop_last and not self.epochs.rewind:
                 raise StopIteration
-        wanted = int(min(wanted * layout.together, self.budget.rows_left(before["tokens"], layout.together)))
-        rows, numbers, found = self._take(before["row"], wanted // layout.together)
+        wanted = int(min(wanted * layout.together, self._budget.rows_left(before.tokens, layout.together)))
+        rows, numbers, found = self._take(before.row, wanted // layout.together)
         if found < full and self.epochs.drop_last:
             with self._lanes[0].ledger:
                 count("dropped/last_step_rows", found * layout.together)
-            self._lanes[0].tokens = before["lanes"]["0"]["tokens"]
+            self._lanes[0].tokens = before.lanes[0].tokens
             raise StopIteration
         if not found:
             raise StopIteration
-        self._read = {
-            "epoch": before["epoch"],
-            "step": before["step"] + 1,
-            "row": before["row"] + found,
-            "epoch_row": before["epoch_row"] + found,
-            "tokens": before["tokens"] + found * layout.together * self.budget.row_tokens,
-            "lanes": self._lane_states(),
-        }
+        tokens = before.tokens + found * layout.together * self._budget.row_tokens
+        self._read = Position(
+            self._lane_positions(), before.epoch, before.step + 1, before.row + found, before.epoch_row + found, tokens
+        )
         if not rows:
             rows, numbers = self._spare_rows(), [-1] * layout.together
-        return Step(rows, numbers, before["step"], before["epoch"], dict(self._read))
+        return Step(rows, numbers, before.step, before.epoch, self._read)
 
     def _take(self, first: int, wanted: int) -> tuple[list[Row], list[int], int]:
         """This rank's rows among the next `wanted`, their numbers, and how many the stream had."""
@@ -115,7 +113,7 @@ class Batcher(Node[Step]):
                 other_lanes.draw_up_to(g)
             try:
                 for number in range(g * together, (g + 1) * together):
-                    row = lane.next()
+                    row = next(lane)
                     if ours:
                         rows.append(row)
                         numbers.append(number)
@@ -133,6 +131,6 @@ class Batcher(Node[Step]):
 
     def _spare_rows(self) -> list[Row]:
         """Fillers for a last step so short that it holds no row of this rank's lanes: the first rows of the run."""
-        lane = next(iter(self._make_lanes(no_progress(self._lanes)).own.values()))
-        lane.reset()
-        return [lane.next().as_filler() for _ in range(self.layout.together)]
+        lane = next(iter(self._make_lanes(Position.start(self._lanes)).own.values()))
+        lane.go_to(LanePosition())
+        return [next(lane).as_filler() for _ in range(self.layout.together)]

@@ -6,20 +6,16 @@ from functools import cached_property
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead
-from tokenloom.nodes.core.node import Node, State, restore
+from tokenloom.nodes.core.node import restore
 from tokenloom.nodes.stream.limit import EpochLimit
 from tokenloom.nodes.stream.tally import Tally
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.items import Row
+from tokenloom.schemas.position import CursorPosition, marks_of, state_of
 
 
-class Cursor(Node[Row]):
-    """Runs a source's chain for the lanes that draw on it. It reads nothing until a row is wanted, even to restore.
-
-    It keeps the shuffle window that it began with, so that its order survives a change of the mix.
-    """
-
-    gives = Row
+class Cursor:
+    """Runs a source's chain for the lanes that draw on it. It reads nothing until a row is wanted, even to restore."""
 
     def __init__(
         self,
@@ -30,10 +26,9 @@ class Cursor(Node[Row]):
         epoch: int,
         limit: EpochLimit,
     ) -> None:
-        super().__init__()
         self.name, self._share, self._make_chain, self._limit = name, share, make_chain, limit
         self._window = window
-        self._fresh: State = {"chain": None, "window": window, "epoch": epoch, "ended": False}
+        self._fresh = CursorPosition(share, window, epoch, epoch)
 
     @property
     def cursors(self) -> list["Cursor"]:
@@ -43,39 +38,31 @@ class Cursor(Node[Row]):
     def source(self) -> BaseNode[Row]:
         return self._make_chain(self._window)
 
-    def reset(self, initial_state: State | None = None) -> None:
-        super().reset(initial_state)
-        state = initial_state or self._fresh
-        self._saved, self._window, self.epoch, self.ended = (state[k] for k in ("chain", "window", "epoch", "ended"))
-        self.coming_epoch: int = state.get("coming_epoch", self.epoch)
-        """That of the next row if it has been looked at, else that of the last."""
+    def go_to(self, at: CursorPosition | None) -> None:
+        at = at or self._fresh
+        self._saved, self._window, self.ended = at.marks, at.window, at.ended
+        self.epoch, self.coming_epoch = at.epoch, at.coming_epoch
         self._running = False
         self._coming: Ahead[Row] | None = None
-        self._state: State | None = None
+        self._position: CursorPosition | None = None
         vars(self).pop("source", None)
 
-    def get_state(self) -> State:
-        if self._state is None:
-            self._state = {
-                "chain": self.source.state_dict() if self._running and self._coming is None else self._saved,
-                "share": self._share,
-                "window": self._window,
-                "epoch": self.epoch,
-                "coming_epoch": self.coming_epoch,
-                "ended": self.ended,
-            }
-        return self._state
+    def position(self) -> CursorPosition:
+        if self._position is None:
+            marks = marks_of(self.source.state_dict()) if self._running and self._coming is None else self._saved
+            self._position = CursorPosition(self._share, self._window, self.epoch, self.coming_epoch, marks, self.ended)
+        return self._position
 
-    def next(self) -> Row:
+    def _next(self) -> Row:
         if self.ended:
             raise StopIteration
         if not self._running:
             self.start()
-        coming, self._coming, self._state = self._coming, None, None
+        coming, self._coming, self._position = self._coming, None, None
         try:
             row: Row = next(self.source) if coming is None else coming.consume()
         except StopIteration:
-            self._saved, self._running, self.ended = None, False, True
+            self._saved, self._running, self.ended = (), False, True
             raise
         self.epoch = self.coming_epoch = row.epoch
         return row
@@ -85,7 +72,7 @@ class Cursor(Node[Row]):
         tally = tallies[self.name]
         try:
             with tally:
-                row = self.next()
+                row = self._next()
         except StopIteration:
             tally.epochs = self.epoch + 1
             raise
@@ -99,7 +86,7 @@ class Cursor(Node[Row]):
         if self._coming is not None:
             return False
         self.start()
-        self._saved, self._state = self.source.state_dict(), None
+        self._saved, self._position = marks_of(self.source.state_dict()), None
         self._coming = Ahead[Row]().attempt(next, self.source)
         if self._coming.error is not None or self._coming.item.epoch <= self.coming_epoch:
             return False
@@ -110,7 +97,7 @@ class Cursor(Node[Row]):
         if self._running:
             return
         try:
-            restore(self.source, self._saved)
+            restore(self.source, state_of(self._saved))
         except StateError as error:
             raise StateError(f"Source {self.name!r}: {error}") from None
         self._running = True

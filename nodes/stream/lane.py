@@ -1,52 +1,40 @@
-"""A lane's chain, with the counters that go with it."""
-
-from collections import Counter
-from collections.abc import Iterable
+"""A lane: its mix, the steps that follow the mix, and its counters."""
 
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ledger import Ledger, Policy
-from tokenloom.nodes.core.node import Node, Stage, State, restore
+from tokenloom.nodes.core.node import restore
 from tokenloom.nodes.stream.mix import Mix
+from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.items import Row
+from tokenloom.schemas.position import Given, LanePosition, marks_of, state_of
 
-FRESH_LANE: State = {"chain": None, "tallies": {}, "tokens": 0, "counts": {}}
 
+class Lane:
+    """`last` is the last of the steps, or else the mix. The counters outlast an epoch."""
 
-class Lane(Stage[Row, Row]):
-    """The counters stand beside the chain's state, so that they outlast an epoch and read the same for any chain."""
+    def __init__(self, last: BaseNode[Row], mix: Mix, policy: Policy) -> None:
+        self.last, self.cursors, self._tallies, self.ledger = last, mix.cursors, mix.tallies, Ledger(policy)
 
-    takes = gives = Row
-
-    def __init__(self, source: BaseNode[Row], mix: Mix, policy: Policy) -> None:
-        super().__init__(source)
-        self.cursors, self._tallies, self.ledger = mix.cursors, mix.tallies, Ledger(policy)
-
-    def reset(self, initial_state: State | None = None) -> None:
-        state = initial_state or FRESH_LANE
-        Node.reset(self)
-        restore(self.source, state["chain"])
-        self.ledger.counts, self._saved_tallies = state["counts"], state["tallies"]
-        self.tokens: int = state["tokens"]
+    def go_to(self, at: LanePosition) -> None:
+        restore(self.last, state_of((*at.marks, {"mix": at})) if at.has_begun else None)
+        self.ledger.counts, self.tokens, self._saved_tallies = at.counts, at.tokens, at.tallies
         for name, tally in self._tallies.items():
-            tally.load(self._saved_tallies.get(name, {}))
+            tally.load(at.tallies.get(name, Given()))
 
-    def get_state(self) -> State:
-        tallies = self._saved_tallies | {name: tally.state() for name, tally in self._tallies.items()}
-        chain = self.source.state_dict()
-        return {"chain": chain, "tallies": tallies, "tokens": self.tokens, "counts": self.ledger.counts}
+    def position(self) -> LanePosition:
+        *marks, first = marks_of(self.last.state_dict())
+        if not first or "mix" not in first:
+            raise SchemaError('A step after the mix must keep the state of its source under the key "source".')
+        mix: LanePosition = first["mix"]
+        tallies = {**self._saved_tallies, **{name: tally.given() for name, tally in self._tallies.items()}}
+        return LanePosition(mix.cursors, mix.row, mix.turns, tuple(marks), tallies, self.tokens, self.ledger.counts)
 
-    def next(self) -> Row:
+    def __iter__(self) -> "Lane":
+        return self
+
+    def __next__(self) -> Row:
         with self.ledger:
-            row = self.pull()
+            row: Row = next(self.last)
         self.tokens += row.tokens
         return row
-
-
-def total_counts(lanes: Iterable[State]) -> Counter[str]:
-    """All the counters of some lanes' states, their sources' included."""
-    total: Counter[str] = Counter()
-    for lane in lanes:
-        for holder in (lane, *lane["tallies"].values()):
-            total.update(holder["counts"])
-    return total

@@ -58,3 +58,7 @@ class Budget:
         if self.max_tokens is None:
             return math.inf
         return max(0, -((tokens - self.max_tokens) // (self.row_tokens * together))) * together
+
+    def is_spent(self, tokens: int, layout: Layout, epochs: Epochs) -> bool:
+        """Whether it has no step left after so many tokens."""
+        return self.rows_left(tokens, layout.together) < (layout.global_batch if epochs.drop_last else 1)

@@ -12,6 +12,7 @@ from tokenloom.nodes.stream.tally import Tally
 from tokenloom.nodes.stream.turns import Turns
 from tokenloom.nodes.stream.weights import Chooser
 from tokenloom.schemas.items import Row
+from tokenloom.schemas.position import LanePosition
 
 Feed = Cursor | Turns
 """What a lane draws rows from. Several lanes may share one, and then draw in the order of the global rows."""
@@ -36,18 +37,17 @@ class Mix(Node[Row]):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        state = initial_state or {}
-        self._saved: State = state.get("cursors", {})
+        at: LanePosition = initial_state["mix"] if initial_state else LanePosition()
+        self._saved, self._row = at.cursors, at.row
         for cursor in self.cursors:
-            cursor.reset(self._saved.get(cursor.name))
-        self._row: int = state.get("row", 0)
+            cursor.go_to(at.cursors.get(cursor.name))
         self._chosen: deque[int] = deque()
         if self._turns:
-            self._turns.load(state)
+            self._turns.load(at.turns)
 
     def get_state(self) -> State:
-        cursors = self._saved | {cursor.name: cursor.get_state() for cursor in self.cursors}
-        return {"cursors": cursors, "row": self._row, **(self._turns.state() if self._turns else {})}
+        cursors = {**self._saved, **{cursor.name: cursor.position() for cursor in self.cursors}}
+        return {"mix": LanePosition(cursors, self._row, self._turns.state() if self._turns else {})}
 
     def next(self) -> Row:
         if self._chooser and not self._chosen:
@@ -56,10 +56,3 @@ class Mix(Node[Row]):
         row = self._feeds[self._chosen.popleft() if self._chooser else 0].draw(self.tallies)
         self._row += 1
         return row
-
-
-def mix_in(chain: State | None) -> State:
-    """The state of the Mix, in that of a lane's chain. Empty if the lane has not begun."""
-    if not isinstance(chain, dict) or "cursors" in chain:
-        return chain if isinstance(chain, dict) else {}
-    return next(filter(None, map(mix_in, chain.values())), {})

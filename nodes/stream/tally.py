@@ -3,8 +3,11 @@
 from collections.abc import Callable
 
 from tokenloom.nodes.core.ledger import Ledger, Policy
-from tokenloom.nodes.core.node import State
 from tokenloom.schemas.items import Row
+from tokenloom.schemas.position import Given
+
+TargetsIn = Callable[[Row], int | None]
+"""How many targets the batch will have in a row, if that is known."""
 
 
 class Tally(Ledger):
@@ -12,29 +15,17 @@ class Tally(Ledger):
 
     __slots__ = ("_targets_in", "documents", "epochs", "rows", "targets", "tokens")
 
-    def __init__(self, policy: Policy, targets_in: Callable[[Row], int] | None = None) -> None:
+    def __init__(self, policy: Policy, targets_in: TargetsIn | None = None) -> None:
         super().__init__(policy)
         self._targets_in = targets_in
-        self.load({})
+        self.load(Given())
 
-    def load(self, state: State) -> None:
-        self.rows: int = state.get("rows", 0)
-        self.tokens: int = state.get("tokens", 0)
-        self.documents: int = state.get("documents", 0)
-        self.targets: int | None = state.get("targets") if self.rows else 0
-        """None if some rows' are unknown."""
-        self.epochs: int = state.get("epochs", 0)
-        self.counts = state.get("counts", {})
+    def load(self, given: Given) -> None:
+        self.rows, self.tokens, self.documents, targets, self.epochs, self.counts = given
+        self.targets = targets if self.rows else 0
 
-    def state(self) -> State:
-        return {
-            "rows": self.rows,
-            "tokens": self.tokens,
-            "documents": self.documents,
-            "targets": self.targets,
-            "epochs": self.epochs,
-            "counts": self.counts,
-        }
+    def given(self) -> Given:
+        return Given(self.rows, self.tokens, self.documents, self.targets, self.epochs, self.counts)
 
     def note(self, row: Row) -> None:
         self.rows += 1
@@ -42,4 +33,5 @@ class Tally(Ledger):
         self.documents += row.documents
         self.epochs = row.epoch
         if self.targets is not None:
-            self.targets = self.targets + self._targets_in(row) if self._targets_in else None
+            more = self._targets_in(row) if self._targets_in else None
+            self.targets = None if more is None else self.targets + more

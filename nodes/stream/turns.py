@@ -1,7 +1,7 @@
 """Taking rows from several sources by turns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.stream.cursor import Cursor
@@ -27,7 +27,7 @@ class Turns:
         self._active = [cursor for cursor in cursors if weights[cursor.name]]
         self._weights = {cursor.name: weights[cursor.name] for cursor in self._active}
 
-    def load(self, state: State) -> None:
+    def load(self, state: Mapping[str, Any]) -> None:
         same = state.get("weights") == self._weights
         # A new mix starts level: no source makes up for the past.
         self._served = dict(state["served"]) if same else dict.fromkeys(self._weights, 0)

@@ -86,9 +86,9 @@ def _recipe_behind(loader: Any) -> dict[str, Any]:
 
 
 def _named(name: str) -> dict[str, Any]:
+    from tokenloom.graphs.calls import GRAPHS
     from tokenloom.graphs.presets import PRESETS
     from tokenloom.graphs.recipe import read_recipe
-    from tokenloom.graphs.registry import GRAPHS
 
     if name in (*GRAPHS, *PRESETS, "build"):
         return {"preset" if name in PRESETS else "graph": name}

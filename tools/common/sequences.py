@@ -50,7 +50,7 @@ def sequences_of(batch: Batch, loader: "Loader") -> Sequences:
     if "attention_mask" in batch:
         real = np.asarray(batch["attention_mask"]).reshape(ids.shape) != 0
     else:
-        real = _before_padding(ids, loss, _token_id(loader, "pad_id"))
+        real = _before_padding(ids, loss, _pad_id(loader))
     real[np.array(batch.info.filler)[rows]] = False
     starts = _later_starts(batch, ids, loader)
     starts[np.arange(len(ids)), real.argmax(axis=1)] = True
@@ -73,7 +73,7 @@ def _loss(batch: Batch, loader: "Loader") -> Mask:
     if "loss_masks" in batch:
         loss = np.roll(np.asarray(batch["loss_masks"]) != 0, 1, axis=-1)
     else:
-        loss = np.asarray(batch["labels"]) != loader.assembly.settings.get("ignore_index", IGNORE_INDEX)
+        loss = np.asarray(batch["labels"]) != loader.assembly.form.ignore_index
     if batch.info.objective == "causal":
         loss[..., 0] = False
     return np.asarray(loss, np.bool_)
@@ -89,14 +89,14 @@ def _before_padding(ids: NDArray[Any], loss: Mask, pad_id: int | None) -> Mask:
 
 
 def _later_starts(batch: Batch, ids: NDArray[Any], loader: "Loader") -> Mask:
-    if "position_ids" in batch and loader.assembly.settings.get("isolate", False):
+    if "position_ids" in batch and loader.assembly.form.isolates:
         positions: Mask = np.asarray(batch["position_ids"]) == 0
         return positions
     starts = np.zeros(ids.shape, np.bool_)
     if len(ids) == len(batch.info.places):
         # Only special tokens show where the records of such a row meet.
         joined = [len(places) > 1 for places in batch.info.places]
-        eos_id, prefix = _token_id(loader, "eos_id"), loader.encoder.prefix if loader.encoder else []
+        eos_id, prefix = _eos_id(loader), loader.encoder.prefix if loader.encoder else []
         starts[joined, 1:] = _first_of_each_run(ids[joined], eos_id)[:, :-1]
         if prefix and prefix[0] != eos_id:
             starts[joined] |= _first_of_each_run(ids[joined], prefix[0])
@@ -109,8 +109,11 @@ def _first_of_each_run(ids: NDArray[Any], token: int | None) -> Mask:
     return found
 
 
-def _token_id(loader: "Loader", name: str) -> int | None:
-    """From the steps' keyword of that name, else from the tokenizer. Without either, EOS pads."""
-    settings = loader.assembly.settings
-    candidates = settings.get(name), getattr(loader.encoder, name, None), settings.get("eos_id")
-    return next((number for number in candidates if number is not None), None)
+def _eos_id(loader: "Loader") -> int | None:
+    own = loader.assembly.form.eos_id
+    return loader.encoder.eos_id if own is None and loader.encoder else own
+
+
+def _pad_id(loader: "Loader") -> int | None:
+    own = loader.assembly.form.pad_id
+    return loader.encoder.pad_id if own is None and loader.encoder else own

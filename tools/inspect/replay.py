@@ -1,6 +1,5 @@
 """Making the batches of a given step again."""
 
-import json
 from collections.abc import Callable, Mapping
 from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING
@@ -61,15 +60,19 @@ def _batches_at(loader: "Loader", step: int, count: int, advance: Callable[[int]
     return list(islice(chain.from_iterable(repeat(loader)), count))
 
 
-def _standing(state: Mapping[str, str]) -> dict[str, object]:
-    lanes = {key: json.loads(entry)["chain"] for key, entry in state.items() if key != HEADER_KEY}
-    return {HEADER_KEY: state[HEADER_KEY], **lanes}
+def _standing(state: Mapping[str, str]) -> tuple[object, ...]:
+    from tokenloom.graphs.state.saved import lanes_in, read_position
+
+    lanes = read_position(state, lanes_in(state)).lanes.values()
+    return state[HEADER_KEY], *((lane.cursors, lane.row, lane.turns, lane.marks) for lane in lanes)
 
 
 def _agrees(saved: object, reached: object) -> bool:
     """An earlier format has some other keys, and lacks the estimates in "done" and "open"."""
     if isinstance(saved, dict) and isinstance(reached, dict):
         return all(_agrees(saved[key], reached[key]) for key in (saved.keys() & reached.keys()) - {"done", "open"})
+    if isinstance(saved, tuple) and isinstance(reached, tuple):
+        return len(saved) == len(reached) and all(map(_agrees, saved, reached))
     return saved == reached
 
 

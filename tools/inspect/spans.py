@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import printable
 from tokenloom.schemas.files import Origin
-from tokenloom.schemas.options.modality import Modality
-from tokenloom.schemas.options.parsing import adapter
 from tokenloom.tools.common.sequences import Mask, encoder_side, sequences_of
 from tokenloom.tools.common.terminal import nearby
 
@@ -68,8 +66,7 @@ class Speller:
 
     def __init__(self, loader: "Loader", most_tokens: int) -> None:
         self._loader, self._most = loader, most_tokens
-        modalities = adapter(tuple[Modality, ...]).validate_python(loader.assembly.settings.get("modalities", ()))
-        self._placeholders = {one.token_id: one.token for one in modalities}
+        self._placeholders: dict[Any, str] = {one.token_id: one.token for one in loader.assembly.form.modalities}
 
     def rows(self, batch: Batch) -> list[RowView]:
         info, sequences, views = batch.info, sequences_of(batch, self._loader), []
@@ -92,9 +89,9 @@ class Speller:
 
     def _marks(self, batch: Batch, row: int, number: int, starts: Mask) -> dict[int, list[Span]]:
         """What stands before each position."""
-        settings = self._loader.assembly.settings
+        form = self._loader.assembly.form
         marks: list[tuple[int, Span]] = []
-        if settings.get("placement") in ("decoder", "replug") and (contexts := len(starts) - settings["seq_len"]) > 0:
+        if form.contexts_in in ("decoder", "replug") and (contexts := len(starts) - (form.seq_len or 0)) > 0:
             marks += [(0, Span("context", "context")), (contexts, Span("context", "decoder"))]
         documents = np.flatnonzero(starts).tolist()
         if len(documents) > 1 and len(documents) == len(batch.info.places[row]):

@@ -40,8 +40,8 @@ def prepare(
     It starts `workers` processes, by default one for each core. Under torchrun each rank writes its own parts, and a
     rank that finishes before the others gives None.
     """
-    from tokenloom.graphs.first_records import check_first_records
-    from tokenloom.graphs.ranks import rank_of, usable_cores
+    from tokenloom.graphs.builder.first_records import check_first_records
+    from tokenloom.graphs.builder.ranks import rank_of, usable_cores
 
     recipe = recipe_of(target, data, **options)
     job = _Job(recipe, out, part_bytes)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.io.sources.domains import domain_lists, roots_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.places import locate

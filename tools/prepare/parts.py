@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from torchdata.nodes import BaseNode
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.digests import digest
-from tokenloom.nodes.core.graph_step import GraphStep
 from tokenloom.nodes.core.ledger import Ledger, count
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.formats.megatron import index_of
 from tokenloom.nodes.io.sources.interleave import Interleave
@@ -96,7 +96,7 @@ def _refuse_loss(flags: Any) -> None:
 
 def _write_documents(blocks: BaseNode[Any], loader: Loader, stem: Path) -> None:
     """Megatron's pair of files, whose index keeps the boundaries of documents even where one holds an EOS."""
-    encoder, eos_id = loader.encoder, loader.assembly.settings["eos_id"]
+    encoder, eos_id = loader.encoder, loader.assembly.form.eos_id
     small = encoder is not None and max(encoder.vocab_size - 1, eos_id or 0) < 2**16 and not loader.options.steps
     dtype = np.dtype("<u2" if small else "<i4")
     sizes = [np.empty(0, np.int64)]
@@ -118,7 +118,7 @@ def _write_windows(windows: BaseNode[Any], loader: Loader, stem: Path) -> None:
         while rows := list(islice(windows, _WINDOWS_IN_A_BATCH)):
             for row in rows:
                 _refuse_loss(row.fields.get("loss"))
-            records = [window_of(row, loader.assembly.settings["seq_len"]) for row in rows]
+            records = [window_of(row, loader.assembly.form.seq_len or 0) for row in rows]
             writer.write(pa.record_batch([[record[name] for record in records] for name in names], schema))
             count("records", len(rows))
             count("tokens", sum(row.tokens for row in rows))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenloom.graphs.builder.sources import entry_of
 from tokenloom.graphs.presets import preset_named
 from tokenloom.graphs.recipe import graph_of
-from tokenloom.graphs.sources import entry_of
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.context import ContextOptions
 from tokenloom.schemas.options.parsing import parse_options

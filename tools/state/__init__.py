@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.position import LanePosition
 from tokenloom.tools.common.flags import TAKES_FLAGS, Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.terminal import BAD_DATA, AsJson, say, say_json, say_table
 from tokenloom.tools.state.files import read_state
@@ -23,16 +24,15 @@ command = typer.Typer(help="Read, merge and check saved states.", no_args_is_hel
 
 def show(state: Saved) -> dict[str, Any]:
     """The step, what each source has given, and where each lane stands."""
-    from tokenloom.graphs.state.saved import lanes_in, read_header, read_progress
-    from tokenloom.graphs.state.stats import stats_of
-    from tokenloom.nodes.stream.mix import mix_in
+    from tokenloom.graphs.run.stats import stats_of
+    from tokenloom.graphs.state.saved import lanes_in, read_header, read_position
 
     state = _opened(state)
-    header, position = read_header(state), read_progress(state, lanes_in(state))
+    header, position = read_header(state), read_position(state, lanes_in(state))
     cursors = [
-        {"lane": int(number), "source": name, **tally, "position": _describe(mix_in(lane["chain"]), name)}
-        for number, lane in position["lanes"].items()
-        for name, tally in lane["tallies"].items()
+        {"lane": number, "source": name, **given._asdict(), "position": _describe(lane, name)}
+        for number, lane in position.lanes.items()
+        for name, given in lane.tallies.items()
     ]
     about = {"version": header.version, "graph": header.fingerprint.graph, "row": header.row, "of_lanes": header.lanes}
     return about | stats_of(position, header.fingerprint) | {"cursors": cursors}
@@ -75,24 +75,18 @@ def _opened(state: Saved) -> Mapping[str, str]:
     return read_state(state) if isinstance(state, str | os.PathLike) else read_state(*state)
 
 
-def _find(state: Any, key: str) -> dict[str, Any]:
-    """The first of some nested states that has this key."""
-    if not isinstance(state, dict) or key in state:
-        return state if isinstance(state, dict) else {}
-    return next(filter(None, (_find(inner, key) for inner in state.values())), {})
-
-
-def _describe(mix: dict[str, Any], source: str) -> str:
-    cursor = mix.get("cursors", {}).get(source, {})
-    if streamed := _find(cursor, "opened"):
-        return f"in the window after {streamed['opened'] - len(streamed['open']):,} whole splits"
-    if held := _find(cursor, "block"):
-        return f"in memory, after {held['block']:,} blocks"
-    if indexed := _find(cursor, "row"):
-        return f"in the block at index {indexed['row']:,}"
-    if mix and not cursor:
-        return "in other lanes"
-    return "at its end" if cursor.get("ended") else "at its start"
+def _describe(lane: LanePosition, source: str) -> str:
+    if source not in lane.cursors:
+        return "in other lanes" if lane.has_begun else "at its start"
+    cursor = lane.cursors[source]
+    reader = next(filter(None, cursor.marks[-1:]), {})
+    if "opened" in reader:
+        return f"in the window after {reader['opened'] - len(reader['open']):,} whole splits"
+    if "block" in reader:
+        return f"in memory, after {reader['block']:,} blocks"
+    if "row" in reader:
+        return f"in the block at index {reader['row']:,}"
+    return "at its end" if cursor.ended else "at its start"
 
 
 @command.command("show")

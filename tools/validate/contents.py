@@ -78,11 +78,15 @@ def _records(loader: "Loader", name: str) -> Iterator[dict[Any, Any]]:
 
 def _fields_used(loader: "Loader", name: str) -> Callable[[Any], Collection[str] | None]:
     """From the step that makes something else of the records: its `fields_used`, or else those of its `reading`."""
+    from tokenloom.nodes.core.node import Stage
+
     chains, source = loader.assembly.chains, loader.sources[name]
     route = chains.routes[name]
-    steps = loader.blueprint.stages(source.options).source[len(route.on_records) :]
-    nodes = (step.trial(chains.supply.to(step, source)) for step in steps)
-    has_ready_rows = route.record_tokens is not None
-    node = next((node for node in nodes if hasattr(node, "tokens_per_record") == has_ready_rows), None)
-    listed = getattr(getattr(node, "reading", None), "fields", None)
-    return getattr(node, "fields_used", lambda record: listed)
+    step = route.steps[len(route.on_records)]
+    node, reading = chains.joined(chains.records_of(source), [step], source), route.declared[step].reading
+
+    def fields_used(record: Any) -> Collection[str] | None:
+        used = node.fields_used(record) if isinstance(node, Stage) else None
+        return reading.fields if used is None and reading else used
+
+    return fields_used

@@ -43,8 +43,7 @@ class Watch:
     def __init__(self, loader: "Loader") -> None:
         encoder = loader.encoder
         self._bos, self._eos = (encoder.bos_id, encoder.eos_id) if encoder else (None, None)
-        # Only the graphs that train on replies have `train_on`.
-        self._enders = list(encoder.special) if encoder and "train_on" in loader.assembly.settings else None
+        self._enders = list(encoder.special) if encoder and loader.assembly.form.has_answers else None
         self._rows = 0
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}

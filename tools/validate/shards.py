@@ -5,7 +5,7 @@ from dataclasses import fields
 from itertools import accumulate
 from typing import Any
 
-from tokenloom.graphs.sources import entry_of
+from tokenloom.graphs.builder.sources import entry_of
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.storage.listing import find_files
 from tokenloom.nodes.io.storage.reading import Reading

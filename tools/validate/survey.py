@@ -119,7 +119,7 @@ class _Survey:
         return totals
 
     def _data_of(self, name: str) -> Any:
-        from tokenloom.graphs.sources import unweighted
+        from tokenloom.graphs.builder.sources import unweighted
 
         data = self._recipe["data"]
         if isinstance(data, Mapping):
@@ -128,14 +128,14 @@ class _Survey:
         return data
 
     def _one_pass(self, name: str) -> "Loader":
-        from tokenloom.graphs.unused_options import unused_options
+        from tokenloom.graphs.builder.unused_options import unused_options
 
         # A sample is shuffled, so that it draws on many files, but through a window that fills at once.
         order = {"shuffle": self._sample is not None, "shuffle_window": MIB}
         own = {"data": self._data_of(name), "tokenizer": self._whole.encoder, "on_error": self._faults}
         # In a mix, an option may be meant for another source alone.
         own |= unused_options(self._whole.sources[name])
-        if "global_batch" in self._whole.assembly.settings:
+        if any("global_batch" in step.parameters for step in self._whole.assembly.chains.lane_steps):
             # Its rows depend on the number of slots.
             own["batch_size"] = self._whole.layout.global_batch
         return loader_to_view(self._recipe, **_ONE_PASS, **order, **own)

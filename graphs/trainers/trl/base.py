@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import Trainer
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.transformers import WithLoaders, each_of, fit_arguments, report_collator
 from tokenloom.schemas.errors import OptionError
 
@@ -28,7 +28,7 @@ class StandIn(Dataset):  # type: ignore[misc]
     """A dataset that carries a loader. TRL looks at its one record, to tell chats from text."""
 
     def __init__(self, loader: Loader[Any]) -> None:
-        templated = loader.assembly.settings.get("chat_template", False) is not False
+        templated = loader.assembly.form.chat_template is not False
         super().__init__(pa.Table.from_pylist([{"messages": _CHAT} if templated else {"text": ""}]))
         self.loader = loader
 
@@ -106,9 +106,9 @@ class TrlWithLoaders(WithLoaders):
 
 def _report_other_padding(loader: Loader[Any], args: Any) -> None:
     """Only after the parent, which settles the default, "auto", by device and model."""
-    settings, wanted = loader.assembly.settings, args.pad_to_multiple_of
-    option = "pad_to_multiple_of" if "pad_to_multiple_of" in settings else "seq_len"
-    if wanted and (settings.get(option) or 1) % wanted:
+    form, wanted = loader.assembly.form, args.pad_to_multiple_of
+    option = "pad_to_multiple_of" if form.width_multiple else "seq_len"
+    if wanted and (form.width_multiple or form.seq_len or 1) % wanted:
         remedy = f"For TRL's widths, make the loader's {option} a multiple of {wanted}."
         warnings.warn(f"pad_to_multiple_of has no effect on a loader. {remedy}", stacklevel=3)
 

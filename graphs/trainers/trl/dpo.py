@@ -7,8 +7,7 @@ import torch
 from torch.nn.functional import pad
 from trl import DPOConfig, DPOTrainer
 
-from tokenloom.graphs.loader import Loader
-from tokenloom.graphs.model_check.trial import gives_pairs
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import require_methods, with_attributes
 from tokenloom.graphs.trainers.trl.base import StandIn, TrlWithLoaders
 from tokenloom.schemas.batch import Batch
@@ -36,7 +35,7 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
 
     def _refuse_misfit(self, loader: Loader[Any]) -> None:
         super()._refuse_misfit(loader)
-        if not gives_pairs(loader.assembly):
+        if not loader.assembly.form.has_pairs:
             raise OptionError("This loader gives no preference pairs. Use graphs.dpo, or LoaderSFTTrainer.")
         if self.precompute_ref_logps and not _has_reference(loader):
             raise OptionError(
@@ -45,7 +44,7 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
             )
         if self.precompute_ref_logps and self.ld_alpha is not None:
             raise OptionError("ld_alpha needs each token's log-probability, not stored sums. Leave one of them out.")
-        if loader.assembly.settings.get("consistency") and not self._loss_is_the_users():
+        if loader.assembly.form.has_consistency and not self._loss_is_the_users():
             raise OptionError(
                 "TRL's loss does not use consistency. Use it in a subclass's compute_loss, or leave it out."
             )
@@ -70,4 +69,4 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
 
 
 def _has_reference(loader: Loader[Any]) -> bool:
-    return loader.assembly.settings.get("reference_logps") is not None
+    return loader.assembly.form.has_reference_logps

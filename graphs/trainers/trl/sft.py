@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from trl import SFTConfig, SFTTrainer
 
-from tokenloom.graphs.loader import Loader
+from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.trainers.common import require_methods
 from tokenloom.graphs.trainers.transformers import WithLoaders
 from tokenloom.graphs.trainers.trl.base import TrlWithLoaders

@@ -1,7 +1,6 @@
 """From a source to its parsed records."""
 
 from collections.abc import Collection, Iterator
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -66,10 +65,7 @@ class DropOtherSplits(Map[Block, Block]):
 
 def with_all_fields(source: Source[Options]) -> Source[Options]:
     """A copy that also decodes the fields that the graph does not read."""
-    source = copy(source)
-    vars(source).pop("index", None)
-    source.reading = replace(source.reading, fields=None)
-    return source
+    return source.read_as(replace(source.reading, fields=None))
 
 
 def whole_records(source: Source[Options]) -> Iterator[Any]:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tokenloom.nodes.core.keys import key_of
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.sources.domains import folders_of
-from tokenloom.nodes.io.sources.faults_met import FaultsMet
 from tokenloom.nodes.io.sources.in_memory import select_in_memory
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.split_field import SplitField
@@ -61,8 +60,6 @@ class Source(Generic[OptionsT]):
         self.left_out = any(file.left_out for file in self.files)
         self.split_field = SplitField(self.files, options, self.reading)
         self.holdout_ends: dict[str, float] = {}
-        self.faults_met: FaultsMet | None = None
-        """None until a sample has been taken."""
 
     @property
     def rows_used(self) -> int:
@@ -103,6 +100,13 @@ class Source(Generic[OptionsT]):
     def split_sizes(self) -> NDArray[np.int64]:
         """By which the lanes divide them: their stored bytes, unless the source is `weighed`."""
         return np.array([split.stop - split.start for split in self.splits], np.int64)
+
+    def read_as(self, reading: Reading) -> Self:
+        """The same files, with other fields or another span."""
+        other = copy(self)
+        vars(other).pop("index", None)
+        other.reading, other.holdout_ends = reading, {}
+        return other
 
     def weighed(self, tokens: Sequence[float]) -> Self:
         """This source with so many tokens in each split."""

@@ -10,7 +10,7 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import tell
-from tokenloom.nodes.core.node import Map, upstream
+from tokenloom.nodes.core.node import Map, Node, upstream
 from tokenloom.nodes.steps.batch.each_row import has_failed
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
 from tokenloom.schemas.errors import SchemaError
@@ -30,9 +30,14 @@ class Collate(Map[Step, Batch]):
     reads: frozenset[str] | None = None
     """All the fields of a row that it uses, so that any other is reported. A subclass lists its own."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "arrays" in vars(cls) and "targets_in" not in vars(cls):
+            cls.targets_in = Collate.targets_in  # type: ignore[method-assign]
+
     def __init__(self, source: BaseNode[Step]) -> None:
         super().__init__(source)
-        self.follows_masker = any(getattr(node, "hides_tokens", False) for node in upstream(source))
+        self.follows_masker = any(isinstance(node, Node) and node.hides_tokens for node in upstream(source))
         """If so, each row brings its "labels"."""
 
     @property
@@ -50,6 +55,10 @@ class Collate(Map[Step, Batch]):
     def arrays(self, rows: list[Row]) -> dict[str, Any]:
         """The batch's values. Arrays must be new ones, and become tensors."""
         raise NotImplementedError
+
+    def targets_in(self, row: Row) -> int | None:
+        """How many the row will have, for its source's count. A class with `arrays` of its own must say so anew."""
+        return None
 
     def stand_in(self) -> dict[str, Any]:
         """Fields that make a harmless row, for a step in which every row has failed."""

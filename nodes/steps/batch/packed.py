@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
 from tokenloom.schemas.batch import FLASH_KEYS
 from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Row, Step
 
 _OFFSETS_AT_ONCE = 16
@@ -45,6 +47,10 @@ class LabelPacked(Collate):
         self.isolate, self._shift_labels, self._seq_idx = isolate, shift_labels, seq_idx
         self._cu_seqlens, self._exact = isolate if cu_seqlens is None else cu_seqlens, bool(cu_seqlens)
         self._positions = np.arange(seq_len, dtype=np.int64).data
+
+    @classmethod
+    def declare(cls, isolate: bool, cu_seqlens: bool | None) -> Declaration:
+        return Declaration(form=Form(isolates=isolate, needs_offsets=bool(cu_seqlens)))
 
     def varied(self, seq_len: int, *, cu_seqlens: bool = False, seq_idx: bool = False) -> Self:
         """A copy for rows of another length, with further keys if asked."""

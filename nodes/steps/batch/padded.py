@@ -6,11 +6,13 @@ import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Row, Step
 
 
@@ -35,6 +37,10 @@ class LabelPadded(Collate):
         super().__init__(source)
         self.refuse_hidden_tokens()
         self._pad_id, self._left, self._multiple = pad_id, padding_side == "left", pad_to_multiple_of or 1
+
+    @classmethod
+    def declare(cls, padding_side: str, pad_to_multiple_of: PositiveInt | None) -> Declaration:
+        return Declaration(form=Form(pads_left=padding_side == "left", width_multiple=pad_to_multiple_of or 1))
 
     def examples(self, rows: list[Row]) -> list[tuple[Any, Any]]:
         """The ids and the loss flags of each line of the batch."""
@@ -75,6 +81,10 @@ class IgnoreWith(Map[Batch, Batch]):
     def __init__(self, source: BaseNode[Batch], ignore_index: int) -> None:
         super().__init__(source)
         self._index = ignore_index
+
+    @classmethod
+    def declare(cls, ignore_index: int) -> Declaration:
+        return Declaration(form=Form(ignore_index=ignore_index))
 
     def apply(self, item: Batch) -> Batch:
         if self._index == IGNORE_INDEX:

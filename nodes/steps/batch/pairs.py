@@ -1,7 +1,6 @@
 """The batch of preference pairs."""
 
 import os
-from collections.abc import Mapping
 from datetime import date
 from typing import Any, Literal
 
@@ -9,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration, Kept, Once
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.padded import LabelPadded
-from tokenloom.nodes.steps.chat.consistency import MeanConsistency, RecordsOf
+from tokenloom.nodes.steps.chat.consistency import MEAN, mean_consistency
 from tokenloom.nodes.steps.chat.logps_file import RECOMPUTE, LogpsFile, key_of_side
 from tokenloom.nodes.steps.chat.template import DATE
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Row, Step
 
 _SIDES = ("chosen", "rejected")
@@ -37,21 +37,27 @@ class LabelPairs(LabelPadded):
         consistency: Literal["per_pair", "mean"] | None = None,
         reference_logps: str | os.PathLike[str] | None = None,
         chat_date: date | None = None,
-        sources: Mapping[str, Source[Any]] | None = None,
-        records_of: RecordsOf | None = None,
-        kept: dict[str, Any] | None = None,
+        kept: Kept | None = None,
+        once: Once | None = None,
         **padding: Any,
     ) -> None:
         super().__init__(source, pad_id, **padding)
-        if consistency and not (sources and records_of):
+        if consistency and not kept:
             raise OptionError("consistency needs the mean over all the data, so make LabelPairs a step of a graph.")
-        kept = {} if kept is None else kept
-        self._consistency = consistency
-        self._mean = MeanConsistency(sources.values(), records_of, kept) if sources and records_of else float
-        self._reference = None if reference_logps is None else LogpsFile.read(reference_logps)
-        if self._reference and self._reference.chat_date and DATE in kept and not chat_date:
+        self._consistency, self._kept = consistency, kept
+        self._reference = None if reference_logps is None else (once or Once())(LogpsFile.read, reference_logps)
+
+    @classmethod
+    def declare(  # type: ignore[override]
+        cls, consistency: str | None, reference_logps: Any, chat_date: date | None, once: Once | None, **padding: Any
+    ) -> Declaration:
+        keeps: dict[str, Any] = {MEAN: mean_consistency} if consistency else {}
+        reference = None if reference_logps is None else (once or Once())(LogpsFile.read, reference_logps)
+        if reference and reference.chat_date and not chat_date:
             # The file's sides are found by their ids, so a template must print the date that it printed then.
-            kept[DATE] = self._reference.chat_date
+            keeps[DATE] = lambda *_: reference.chat_date
+        own = Form(has_pairs=True, has_consistency=bool(consistency), has_reference_logps=reference is not None)
+        return Declaration(keeps=keeps, form=super().declare(**padding).form | own)
 
     def examples(self, rows: list[Row]) -> list[tuple[Any, Any]]:
         return [(row.fields[side], row.fields[f"{side}_loss"]) for side in _SIDES for row in rows]
@@ -61,9 +67,8 @@ class LabelPairs(LabelPadded):
     def arrays(self, rows: list[Row]) -> dict[str, Any]:
         batch = super().arrays(rows)
         batch["loss_mask"] = (batch["labels"] != IGNORE_INDEX).astype(np.int64)
-        if self._consistency:
-            # Every rank asks for the mean at its first batch, needed or not, so that their states agree.
-            mean = self._mean()
+        if self._consistency and self._kept:
+            mean = self._kept.get(MEAN)
             scores = [self._score_of(row) if self._consistency == "per_pair" else None for row in rows]
             batch["consistency"] = np.array([mean if score is None else score for score in scores], np.float32)
         if self._reference:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from datetime import date
-from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration, Kept, Once
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map, Out
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
@@ -16,8 +16,10 @@ from tokenloom.nodes.steps.chat.limits import Limits
 from tokenloom.nodes.steps.chat.reader import ChatReader, Task
 from tokenloom.nodes.steps.chat.record_fields import Conventions
 from tokenloom.nodes.steps.chat.roles import Roles
+from tokenloom.nodes.steps.chat.template import ANY_DAY, DATE, digest_of_sources, prints_date, sources_of
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.chat import TrainOn
 
@@ -27,7 +29,6 @@ class ChatNode(Map[Records, Out]):
 
     takes = Records
     prints_special_tokens = True
-    """So the builder gives it an encoder that parses them."""
     placeholders: Collection[str] = ()
     task = Task()
 
@@ -40,7 +41,7 @@ class ChatNode(Map[Records, Out]):
         *,
         chat_template: str | Literal[False] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        chat_date: Annotated[date | None, "or its ISO text"] = None,
+        chat_date: date | None = None,
         train_on: TrainOn = "assistant",
         overlong: Literal["drop", "truncate", "error"] = "drop",
         min_length: NonNegativeInt = 0,
@@ -48,29 +49,47 @@ class ChatNode(Map[Records, Out]):
         roles: dict[str, str] | None = None,
         ignore_fields: Collection[str] = (),
         named_fields: tuple[str, ...] = (),
-        kept: dict[str, Any] | None = None,
-        shared: dict[Any, Any] | None = None,
+        kept: Kept | None = None,
+        once: Once | None = None,
     ) -> None:
         super().__init__(source)
-        settings: dict[str, Any] = {
-            "train_on": train_on,
-            "special_tokens": special_tokens,
-            "placeholders": self.placeholders,
-        }
-        for_template = {"chat_template_kwargs": chat_template_kwargs, "chat_date": chat_date}
+        # A chat encoder takes long to make, and learns the template as it goes, so all lanes use one.
+        once = once or Once()
+        self.chats: ChatEncoder | JoinedEncoder
         if chat_template is False:
-            refuse_without_template(**for_template, roles=roles)
+            refuse_without_template(chat_template_kwargs=chat_template_kwargs, chat_date=chat_date, roles=roles)
+            self.chats = once(JoinedEncoder, encoder, train_on, special_tokens, self.placeholders)
         else:
-            settings |= for_template | {"chat_template": chat_template}
-        # It takes long to make, and learns the template as it goes, so all lanes use one.
-        shared, key = {} if shared is None else shared, (ChatEncoder, repr(settings))
-        if key not in shared:
-            make = JoinedEncoder if chat_template is False else partial(ChatEncoder, kept=kept)
-            shared[key] = make(encoder, **settings)
-        self.chats: ChatEncoder | JoinedEncoder = shared[key]
+            if kept and prints_date(sources_of(encoder.tokenizer, chat_template, chat_template_kwargs)):
+                of_the_run = date.fromisoformat(kept.get(DATE))
+                chat_date = chat_date or of_the_run
+            self.chats = once(
+                ChatEncoder,
+                encoder,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                chat_date=chat_date,
+                train_on=train_on,
+                special_tokens=special_tokens,
+                placeholders=self.placeholders,
+            )
         self.reader = ChatReader(self.chats, self.task, Conventions(named_fields, tuple(ignore_fields), Roles(roles)))
         self.limits, self.train_on = Limits(seq_len, overlong, min_length), train_on
-        self.fingerprint = self.chats.fingerprint
+
+    @classmethod
+    def declare(
+        cls,
+        encoder: Encoder,
+        chat_template: str | Literal[False] | None,
+        chat_template_kwargs: dict[str, Any] | None,
+        chat_date: date | None,
+    ) -> Declaration:
+        form = Form(has_answers=True, chat_template=chat_template)
+        if chat_template is False:
+            return Declaration(form=form, fingerprint={"chat_template": "none"})
+        sources = sources_of(encoder.tokenizer, chat_template, chat_template_kwargs)
+        keeps = {DATE: lambda *_: (chat_date or ANY_DAY).isoformat()} if prints_date(sources) else {}
+        return Declaration(form=form, fingerprint={"chat_template": digest_of_sources(*sources)}, keeps=keeps)
 
     def fields_used(self, record: Any) -> Collection[str]:
         """Those of the record's top-level fields that it reads."""

@@ -13,7 +13,7 @@ from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, END_OF_THOUGHT, Skelet
 from tokenloom.nodes.steps.chat.span_tokenizer import Rendered, SpanTokenizer
 from tokenloom.nodes.steps.chat.spelling import Spellings
 from tokenloom.nodes.steps.chat.stops import Stops
-from tokenloom.nodes.steps.chat.template import DATE, Template, is_flat, is_plain
+from tokenloom.nodes.steps.chat.template import Template, is_flat, is_plain
 from tokenloom.nodes.steps.chat.turn_tokens import TurnTokens
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import IdleOptionError, OptionError, RecordError
@@ -31,7 +31,7 @@ class ChatEncoder:
     """`render` gives a chat's text and the spans with loss, and `tokenize` takes any such texts. Threads may share it.
 
     `encoder` must parse special tokens, since the template prints them. `special_tokens` is for those in the data.
-    The date that the template prints is in `kept`. `placeholders` are never escaped or counted.
+    `placeholders` are never escaped or counted.
     """
 
     def __init__(
@@ -44,15 +44,13 @@ class ChatEncoder:
         train_on: str = "assistant",
         special_tokens: str = "parse",
         placeholders: Collection[str] = (),
-        kept: dict[str, Any] | None = None,
     ) -> None:
         if encoder.special_tokens != "parse":
             raise OptionError('A chat template prints special tokens, so its Encoder needs special_tokens="parse".')
-        self.encoder, self.kept = encoder, {} if kept is None else kept
-        self.template = Template(encoder.tokenizer, chat_template, chat_template_kwargs, chat_date, self.kept)
+        self.encoder = encoder
+        self.template = Template(encoder.tokenizer, chat_template, chat_template_kwargs, chat_date)
         _refuse_idle_options(self.template, chat_template_kwargs, chat_date)
         self.dialect = Dialect(self.template.attempt, self.template.quoted)
-        self.fingerprint = {"chat_template": self.template.digest}
         self.train_on, self._escapes = train_on, special_tokens == "text"
         added = [token.content for token in self.encoder.backend.get_added_tokens_decoder().values()]
         self._closers = Closers(self.template, added, self.encoder.tokenizer.eos_token)
@@ -157,7 +155,7 @@ class ChatEncoder:
             outline: Any = tuple([message["role"] for message in chat.messages])
         else:
             outline = json.dumps(Skeleton(chat).messages, default=repr)
-        key = outline, chat.tools is None, self.kept.get(DATE), chat.variables and repr(chat.variables)
+        key = outline, chat.tools is None, chat.variables and repr(chat.variables)
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _MOST_SHAPES or self._messages_in_shapes >= _MOST_MESSAGES_IN_SHAPES:
                 self._shapes, self._messages_in_shapes = {}, 0

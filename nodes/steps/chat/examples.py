@@ -1,12 +1,14 @@
 """From records to tokenized chats, and to pairs of them."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any, Literal
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
 from tokenloom.nodes.io.records.each import DROP, each_record
@@ -86,6 +88,10 @@ class EncodeChats(_Encode[Documents]):
         self._split_turns, self._vocabulary = split_turns, Vocabulary(self.chats.encoder)
         if isinstance(self.chats, JoinedEncoder):
             refuse_without_template(split_turns=split_turns)
+
+    @classmethod
+    def declare(cls, **chats: Any) -> Declaration:  # type: ignore[override]
+        return replace(super().declare(**chats), same_each_epoch=cls.apply is EncodeChats.apply)
 
     def fields_used(self, record: Any) -> Collection[str]:
         return record.keys() & {*READY_FIELDS, "id", "uuid"} if self._is_ready(record) else super().fields_used(record)

@@ -16,8 +16,7 @@ class JoinedEncoder:
     """Joins texts with nothing between. It starts them as the tokenizer starts any text, and ends them with EOS."""
 
     def __init__(self, encoder: Encoder, train_on: str, special_tokens: str, placeholders: Collection[str]) -> None:
-        self.encoder, self.fingerprint = encoder, {"chat_template": "none"}
-        self._eos = encoder.need("eos")
+        self.encoder, self._eos = encoder, encoder.need("eos")
         self.train_on, self._escapes = train_on, special_tokens == "text"
         self.stop_tokens = () if self._escapes else (encoder.tokenizer.eos_token,)
         self._spellings = Spellings(encoder, encoder.special.values(), placeholders)

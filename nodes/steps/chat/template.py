@@ -18,7 +18,7 @@ from tokenloom.schemas.records.chat import Chat
 DATE = "chat_date"
 MANY_MESSAGES, _MOST_LOOP_STEPS = 512, 500_000
 """Up to the first, even a loop over the messages inside another stays below the second."""
-_ANY_DAY = date(2024, 7, 26)
+ANY_DAY = date(2024, 7, 26)
 """The one that Llama 3.1's template prints."""
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _SCALARS = {str, int, float, bool}
@@ -28,30 +28,21 @@ _SETS_OWN = "chat_template_kwargs cannot set {!r}: the loader renders each chat 
 
 
 class Template:
-    def __init__(
-        self, tokenizer: Any, text: str | None, variables: dict[str, Any] | None, day: date | None, kept: dict[str, Any]
-    ) -> None:
+    def __init__(self, tokenizer: Any, text: str | None, variables: dict[str, Any] | None, day: date | None) -> None:
         self._tokenizer, self._kwargs = tokenizer, dict(variables or {})
         for name in sorted(self._kwargs.keys() & _OWN_ARGUMENTS):
             raise OptionError(f"{_SETS_OWN.format(name)}.")
         self._tools = self._kwargs.pop("tools", None)
         self._variables = {"documents": None, **tokenizer.special_tokens_map, **self._kwargs}
-        choices: list[Any] = [self._tools, []]
-        self._sources = [_source_of(tokenizer, text, tools) for tools in choices]
-        """For chats without tools, and for those with: a tokenizer may have a template for each."""
+        self._sources, self._day = sources_of(tokenizer, text, variables), (day or ANY_DAY).isoformat()
         self._names = {**_on_date(self._sources[0], None)[1].globals, **self._variables}
-        self.digest = digest_of_sources(*self._sources)
-        self.kept = kept
-        """What the loader's state saves: the date, if the template prints it."""
-        self.prints_date = any(map(_CLOCK.search, self._sources))
-        if self.prints_date:
-            kept.setdefault(DATE, (day or _ANY_DAY).isoformat())
+        self.prints_date = prints_date(self._sources)
         self._wraps_strings = False  # While the template is tried.
         self._wraps_strings = self.reads_only_parts
 
     def render(self, chat: Chat, prompt: bool = False, *, is_simple: bool = False) -> str:
         """`prompt` adds the header of the assistant's next turn. `is_simple` says that it is known to be flat."""
-        source, compiled = _on_date(self._sources[chat.tools is not None], self.kept.get(DATE))
+        source, compiled = _on_date(self._sources[chat.tools is not None], self._day)
         messages, tools = chat.messages, chat.tools or self._tools
         own = self._own_variables(chat.variables) if chat.variables else {}
         if self._wraps_strings:
@@ -88,7 +79,7 @@ class Template:
         if len(chat.messages) <= MANY_MESSAGES:
             return
         refuse_past_the_marks(len(chat.messages))
-        source, compiled = _on_date(self._sources[chat.tools is not None], self.kept.get(DATE))
+        source, compiled = _on_date(self._sources[chat.tools is not None], self._day)
         messages = list(map(_in_parts, chat.messages)) if self._wraps_strings else self.readable(chat).messages
         given = {"messages": messages, "tools": chat.tools or self._tools, "add_generation_prompt": False}
         variables = self._names | self._own_variables(chat.variables or {}) | given
@@ -183,6 +174,15 @@ def _joined(message: dict[str, Any]) -> dict[str, Any]:
         problem = "a content part is not text, and the chat template reads only text"
         raise RecordError(problem, "Pass a chat_template that reads such parts.", kind="template_error")
     return {**message, "content": "".join(part["text"] for part in message["content"])}
+
+
+def sources_of(tokenizer: Any, given: str | None, variables: dict[str, Any] | None) -> list[str]:
+    """For chats without tools, and for those with: a tokenizer may have a template for each."""
+    return [_source_of(tokenizer, given, (variables or {}).get("tools")), _source_of(tokenizer, given, [])]
+
+
+def prints_date(sources: list[str]) -> bool:
+    return any(map(_CLOCK.search, sources))
 
 
 def _source_of(tokenizer: Any, given: str | None, tools: list[Any] | None) -> str:

@@ -4,10 +4,11 @@ from bisect import bisect_left, insort
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from pydantic import PositiveInt
+from pydantic import InstanceOf, PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.base import Packer
@@ -42,6 +43,10 @@ class BestFitPack(Packer):
     ) -> None:
         super().__init__(source, geometry.best_fit_tokens(seq_len))
         self._seq_len, self._key = seq_len, key if shuffle else None
+
+    @classmethod
+    def declare(cls, seq_len: int | None, geometry: InstanceOf[Geometry]) -> Declaration:
+        return Declaration(held_tokens=geometry.best_fit_tokens(seq_len or 0))
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         documents = Documents.join(items)

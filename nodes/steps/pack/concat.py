@@ -1,20 +1,23 @@
 """Joining documents and cutting them into rows."""
 
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.ledger import count
+from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import changed_data
 from tokenloom.nodes.steps.pack.base import Packer
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row, offsets_of
-
-CUT_AT = "cut_at"
-"""Added to a saved state, it gives the length of that state's rows, so that rows of another length can follow."""
+from tokenloom.schemas.position import CUT_AT
 
 
 class ConcatPack(Packer):
@@ -39,6 +42,10 @@ class ConcatPack(Packer):
         self._overlap, self._keep_tail = overlap, keep_tail
         self._dating_token = geometry.dating_token
 
+    @classmethod
+    def declare(cls) -> Declaration:
+        return Declaration(cuts_a_stream=True, changes_length=True)
+
     def reset(self, initial_state: State | None = None) -> None:
         if not initial_state or not initial_state["served"] or CUT_AT not in initial_state:
             return super().reset(initial_state)
@@ -48,9 +55,18 @@ class ConcatPack(Packer):
         items, last = self._gather(length)
         if self.checksum(items) + length != initial_state["check"]:
             raise changed_data()
+        if len({self._starts(cut, items, last, length)[:served] for cut in {type(self).cut, ConcatPack.cut}}) > 1:
+            raise StateError(f"{type(self).__name__} leaves out or moves rows, so its seq_len cannot change. Keep it.")
         self._release(len(items), served * (length - self._overlap), last)
         self._start, self._served, self.mark = initial_state, served, 1
         return None
+
+    def _starts(self, cut: Callable[..., Any], items: list[Documents], last: bool, length: int) -> tuple[Any, ...]:
+        """Where the rows begin that `cut` makes at that length."""
+        before = copy(self)
+        before.wanted = length
+        with uncounted():
+            return tuple((row.origins[0], row.offset) for row in cut(before, items, self._skip, last)[0])
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         used_up = int(np.searchsorted(items[0].offsets, skip, "right")) - 1

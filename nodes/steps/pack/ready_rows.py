@@ -5,12 +5,14 @@ from collections.abc import Collection, Sequence
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration, Shortcut
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.sources.records import first_fields, records_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.reading import Reading
+from tokenloom.nodes.steps.pack.rows import AsRows
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.common import Options
@@ -31,21 +33,27 @@ class ReadyRows(Map[Row, Row]):
         self, source: BaseNode[Row], seq_len: PositiveInt, also_read: Sequence[str] | None = None, min_length: int = 0
     ) -> None:
         super().__init__(source)
-        self._seq_len, self._min_length = seq_len, min_length
-        self.reading = Reading(fields=None if also_read is None else ("token_ids", *also_read))
+
+    @classmethod
+    def declare(cls, seq_len: PositiveInt, also_read: Sequence[str] | None, min_length: int) -> Declaration:
+        def shortcut(source: Source[Options]) -> Shortcut | None:
+            if not cls.is_ready(source):
+                return None
+            if min_length:
+                raise OptionError(
+                    f"min_length is for raw documents, but source {source.name!r} has ready rows. Use a filter instead."
+                )
+            return Shortcut(AsRows.step(tokens=seq_len), seq_len)
+
+        fields = None if also_read is None else ("token_ids", *also_read)
+        return Declaration(reading=Reading(fields=fields), shortcut=shortcut)
+
+    @classmethod
+    def is_ready(cls, source: Source[Options]) -> bool:
+        return "token_ids" in _columns(source)
 
     def apply(self, item: Row) -> Row:
         return item
-
-    def tokens_per_record(self, source: Source[Options]) -> int | None:
-        """None if its records are raw documents."""
-        if "token_ids" not in _columns(source):
-            return None
-        if self._min_length:
-            raise OptionError(
-                f"min_length is for raw documents, but source {source.name!r} has ready rows. Use a filter instead."
-            )
-        return self._seq_len
 
 
 def _columns(source: Source[Options]) -> Collection[str]:

@@ -7,7 +7,9 @@ import numpy as np
 from isal.isal_zlib import crc32
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.window import Window
+from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.pack.base import checksum_of
 from tokenloom.schemas.items import Documents, Places, Records, Row, RowBlock
 
@@ -36,6 +38,11 @@ class AsRows(Window[AnyBlock, Row]):
     def __init__(self, source: BaseNode[Any], tokens: int = 0) -> None:
         super().__init__(source, 1)
         self._tokens = tokens
+
+    @classmethod
+    def declare(cls) -> Declaration:
+        """It hands on a record whole, and looks at none of its fields."""
+        return Declaration(reading=Reading(main=()) if Records in cls.schemas_taken() else None, by_record=True)
 
     def cut(self, items: list[AnyBlock], skip: int, last: bool) -> tuple[list[Row], int]:
         self._rows = self._rows_of(items[0])

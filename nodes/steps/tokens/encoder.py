@@ -1,7 +1,7 @@
 """A tokenizer as the nodes use it: whole blocks at a time, on the fastest engine that gives the same ids."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
 from tokenloom.nodes.core.digests import digest
+from tokenloom.nodes.core.node import FirstRecords
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded, FastEngine
 from tokenloom.nodes.steps.tokens.loading import load_tokenizer
 from tokenloom.nodes.steps.tokens.probes import probe_texts
@@ -72,6 +73,11 @@ class Encoder:
         if self.special_tokens == "text":
             self.spelt.count_in(texts)
         return self.encode(texts)
+
+    def check_first(self, first: FirstRecords, text_of: Callable[[Any], str]) -> None:
+        """Texts that often spell a special token may mean it or not, so the user must say."""
+        if self.special_tokens == "text" and self.special and "special_tokens" not in first.given:
+            self.spelt.refuse_if_usual(first, text_of)
 
     @cached_property
     def spelt(self) -> Spelt:

@@ -64,7 +64,7 @@ class FastEngine:
         self._new_characters = NewCharacters(normalizes, splits_at_symbols)
         self._json = msgspec.json.encode(config).decode()
         self._slots: list[_Slot] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may ask for a state, for which a sample is tokenized.
 
     def _new(self) -> Any:
         return gigatoken.Tokenizer.from_json(self._json)

@@ -1,13 +1,19 @@
 """Special tokens that plain text spells out."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import compress, repeat
 from operator import contains
+from typing import Any
 
 from tokenloom.nodes.core.ledger import count
+from tokenloom.nodes.core.node import FirstRecords
+from tokenloom.schemas.errors import OptionError, printable
 
 _ADVICE = 'They spell a special token, which stays text. With special_tokens="parse" it becomes that token.'
+_SAY_WHICH = 'Pass special_tokens="parse" if they mean the token, or special_tokens="text" to learn its spelling.'
+_SEPARATORS = 2
+"""So many records that are a special token and nothing else are no accident."""
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
@@ -28,3 +34,12 @@ class Spelt:
         for sign in self._signs:
             numbers.update(compress(range(len(texts)), map(contains, texts, repeat(sign))))
         count("unparsed/special_token", sum(map(bool, map(self.find, map(texts.__getitem__, numbers)))), _ADVICE)
+
+    def refuse_if_usual(self, first: FirstRecords, text_of: Callable[[Any], str]) -> None:
+        texts = first.answers(text_of)
+        found = [(match, place) for text, place in texts if (match := self.find(text))]
+        separators = sum(match[0] == match.string.strip() for match, _ in found)
+        if 2 * len(found) > len(texts) or separators >= _SEPARATORS:
+            match, (file, position) = found[0]
+            problem = f"{len(found)} of the first {len(texts)} texts of source {first.source!r} spell a special token"
+            raise OptionError(printable(f"{file.describe(position)}: {problem}, here {match[0]}. {_SAY_WHICH}"))

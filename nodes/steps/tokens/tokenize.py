@@ -15,8 +15,9 @@ from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.node import Map
+from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.storage.reading import Marks, Reading
@@ -27,6 +28,7 @@ from tokenloom.nodes.steps.tokens.framing import document_frame, frame_of_text, 
 from tokenloom.nodes.steps.tokens.ready_ids import check_ids, in_range
 from tokenloom.nodes.steps.tokens.ready_loss import LOSS_MASKS, READY_FIELDS, Ready, ready_documents
 from tokenloom.schemas.errors import OptionError, RecordError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Documents, Records, offsets_of, unjoin
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.fields import top_level
@@ -53,7 +55,7 @@ class Tokenize(Map[Records, Documents]):
     def __init__(
         self,
         source: BaseNode[Records],
-        encoder: Encoder | None,
+        encoder: Encoder | None = None,
         text_field: str = "text",
         *,
         frame: Literal["eos", "bos_eos", "tokenizer"] = "eos",
@@ -74,10 +76,22 @@ class Tokenize(Map[Records, Documents]):
         self._ids = RecordSchema(IdsRecord)
         self._text_frame = frame_of_text(encoder, frame, add_bos, add_eos, eos_id) if encoder else ([], [])
         self._ids_frame = document_frame(encoder, bool(add_bos), bool(add_eos), eos_id)
+
+    @classmethod
+    def declare(
+        cls,
+        encoder: Encoder | None,
+        text_field: str,
+        add_bos: bool | None,
+        add_eos: bool | None,
+        eos_id: NonNegativeInt | None,
+        seq_len: PositiveInt | None,
+    ) -> Declaration:
         ending = encoder.eos_id if encoder and eos_id is None else eos_id
         main, masks = top_level(text_field, "input_ids"), READY_FIELDS[1:]
-        fields, marks = top_level(text_field, "input_ids", *masks), _marks(encoder, any(self._ids_frame))
-        self.reading = Reading(fields=fields, optional=masks, eos_id=ending, marks=marks, span=seq_len, main=main)
+        fields, marks = top_level(text_field, "input_ids", *masks), _marks(encoder, bool(add_bos or add_eos))
+        reading = Reading(fields=fields, optional=masks, eos_id=ending, marks=marks, span=seq_len, main=main)
+        return Declaration(reading=reading, form=Form(eos_id=eos_id), same_each_epoch=cls.apply is Tokenize.apply)
 
     def apply(self, item: Records) -> Documents:
         return self._documents(self._contents(item))
@@ -134,8 +148,11 @@ class Tokenize(Map[Records, Documents]):
         masks = [name for name in READY_FIELDS[1:] if name != "labels" or _labels_of(record) is not None]
         return ("input_ids", *masks)
 
-    def text_of(self, record: Any) -> str:
-        """What it would tokenize."""
+    def check_first(self, first: FirstRecords) -> None:
+        if self._encoder:
+            self._encoder.check_first(first, self._text_of)
+
+    def _text_of(self, record: Any) -> str:
         return "" if self._is_ready(record) else str(self._text.one(record)["text"])
 
     def _is_ready(self, record: Any) -> bool:

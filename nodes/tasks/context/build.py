@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import upstream
@@ -17,6 +18,7 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError, RecordError, SchemaError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.context import Contexts, Placement, RetrievalMode
 from tokenloom.schemas.records.window import WindowRecord
@@ -65,6 +67,10 @@ class BuildContexts(EachRow):
             if encoder is None:
                 raise OptionError('contexts="dummy" needs a tokenizer, to know its EOS.')
             self._dummies = np.full(self._tokens, encoder.need("eos"))
+
+    @classmethod
+    def declare(cls, num_context: NonNegativeInt | None, placement: Placement) -> Declaration:
+        return Declaration(form=Form(contexts_in=None if num_context == 0 else placement))
 
     def fields_of(self, row: Row) -> dict[str, Any]:
         fields = {name: value for name, value in row.fields.items() if name not in _USED_UP}

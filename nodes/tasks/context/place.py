@@ -29,7 +29,8 @@ class PlaceContexts(Collate):
         self._distill = any(isinstance(node, AddTeacher) for node in upstream(source))
         if loss_on_context and (self._builder.placement != "decoder" or self.follows_masker):
             raise OptionError('loss_on_context needs placement="decoder", and labels that are the next tokens.')
-        if self._builder.filled_with == "retrieved" and AddPassages not in map(type, upstream(source)):
+        has_passages = any(isinstance(node, AddPassages) for node in upstream(source))
+        if self._builder.filled_with == "retrieved" and not has_passages:
             raise SchemaError('contexts="retrieved" needs AddPassages between BuildContexts and PlaceContexts.')
         width = self._builder.shape[1]
         # Row n of this view is n ones and then zeros, so masks are copied and not computed.

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ from tokenloom.nodes.io.sources.domains import folders_of, roots_of
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.places import locate
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import DataError, OptionError
 from tokenloom.schemas.files import DataFile, Place
 from tokenloom.schemas.options.common import Options, ReadOptions
 from tokenloom.schemas.options.context import DomainOptions
 
 _Folder = Source[Options]
+_BY_ROW_NUMBER = "retrieval and distill are joined by row number to ready windows, which `tokenloom prepare` can write."
 
 
 class Partner(NamedTuple):
@@ -38,30 +38,38 @@ class Partner(NamedTuple):
         return self.files[slot], number - self.starts[slot]
 
 
-class SideData(NamedTuple):
-    partners: dict[tuple[str, str], Partner]
-    digests: dict[str, str]
-    """Of its files, by source."""
+class SideData:
+    """The dataset that `option` names for each source, else `path`. Making it only lists the files."""
+
+    def __init__(self, sources: Mapping[str, Source[Any]], option: str, path: Any) -> None:
+        self._sources, self._option = sources, option
+        self._folders = {
+            name: [
+                (_listed(main, source), _listed(side, source))
+                for main, side in _folder_pairs(name, source.options, option, path)
+            ]
+            for name, source in sources.items()
+        }
+        self.digests = {
+            name: digest_of_files([file for _, side in pairs for file in side.files])
+            for name, pairs in self._folders.items()
+        }
+
+    def partners(self, columns: tuple[str, ...]) -> dict[tuple[str, str], Partner]:
+        """By each main file's source and URL. It reads indexes, and no rows."""
+        found, option = dict[tuple[str, str], Partner](), self._option
+        for name, pairs in self._folders.items():
+            by_subfolder = getattr(self._sources[name].options, "domains", None) is None
+            for main, side in pairs:
+                folders = _with_columns(main, ("token_ids",)), _with_columns(side, columns)
+                for url, partner in _partners(*folders, option, by_subfolder).items():
+                    if found.setdefault((name, url), partner) is not partner:
+                        raise OptionError(f"{url} is listed twice, so it has no one place in {option}. List it once.")
+        return found
 
 
-def side_data(sources: Mapping[str, Source[Any]], option: str, path: Any, columns: tuple[str, ...]) -> SideData:
-    """The dataset that `option` names for each source, else `path`. It reads indexes, and no rows."""
-    found = SideData({}, {})
-    for name, source in sources.items():
-        own = source.options
-        by_subfolder = getattr(own, "domains", None) is None
-        files: list[DataFile] = []
-        for main, side in _folder_pairs(name, own, option, getattr(own, option, None) or path):
-            main_folder, side_folder = _opened(main, source, ("token_ids",)), _opened(side, source, columns)
-            for url, partner in _partners(main_folder, side_folder, option, by_subfolder).items():
-                if found.partners.setdefault((name, url), partner) is not partner:
-                    raise OptionError(f"{url} is listed twice, so it has no one place in {option}. List it once.")
-            files += side_folder.files
-        found.digests[name] = digest_of_files(files)
-    return found
-
-
-def _folder_pairs(name: str, options: Options, option: str, side: Any) -> list[tuple[str, str]]:
+def _folder_pairs(name: str, options: Options, option: str, path: Any) -> list[tuple[str, str]]:
+    side = getattr(options, option, None) or path
     if side is None:
         raise OptionError(f"Source {name!r} has no {option}. Give every source one.")
     roots, side_roots = (roots_of(data, options) for data in (options.data, side))
@@ -72,22 +80,21 @@ def _folder_pairs(name: str, options: Options, option: str, side: Any) -> list[t
     return list(zip(folders_of(roots, options), folders_of(side_roots, options), strict=True))
 
 
-def _opened(folder: str, beside: Source[Any], columns: tuple[str, ...]) -> _Folder:
+def _listed(folder: str, beside: Source[Any]) -> _Folder:
     """Rows are numbered before the holdout, so that it cannot shift them."""
     reads = {field.name: getattr(beside.options, field.name) for field in fields(ReadOptions)}
-    source = Source(
-        "side",
-        Options([folder], batch_size=1, **reads),
-        reading=Reading(fields=columns),
-        whole_folders=beside.whole_folders,
-    )
-    remedy = "retrieval and distill are joined by row number to ready windows, which `tokenloom prepare` can write."
+    source = Source("side", Options([folder], batch_size=1, **reads), whole_folders=beside.whole_folders)
     if not source.has_index:
-        raise OptionError(f"{folder} is not MDS, Arrow or Parquet. {remedy}")
+        raise OptionError(f"{folder} is not MDS, Arrow or Parquet. {_BY_ROW_NUMBER}")
+    return source
+
+
+def _with_columns(folder: _Folder, columns: tuple[str, ...]) -> _Folder:
+    source = folder.read_as(replace(folder.reading, fields=columns))
     for file, table in source.index.tables.items():
         if missing := [column for column in columns if column not in table.columns and _rows(source, file)]:
             problem = f'no column "{missing[0]}" (found: {", ".join(table.columns)})'
-            raise DataError(problem, remedy, kind="missing_field", field=missing[0]).at(file)
+            raise DataError(problem, _BY_ROW_NUMBER, kind="missing_field", field=missing[0]).at(file)
     return source
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import NonNegativeInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.node import Map
+from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.storage.reading import Reading
@@ -61,16 +62,12 @@ class TokenizeFields(Map[Records, Documents]):
             self._own_list = RecordSchema(
                 text_record(fields_from_example), {fields_from_example: "fields_from_example"}
             )
-            self.reading = Reading(optional=(SOURCE_FIELD,))
-            return
-        try:
-            parts = parts_of(fields, bool(prepend_text))
-        except ValueError as error:
-            raise OptionError(f"fields={fields!r}: {error}.") from None
-        for role in names_in(parts, "token"):
-            encoder.need(role)
-        needed = top_level(*names_in(parts, "text"), *names_in(parts, "ids"), SOURCE_FIELD)
-        self.reading = Reading(fields=needed, optional=(SOURCE_FIELD,))
+
+    @classmethod
+    def declare(cls, encoder: Encoder, fields: str, fields_from_example: str | None, prepend_text: str) -> Declaration:
+        needed = None if fields_from_example else _fields_in(fields, bool(prepend_text), encoder)
+        reading = Reading(fields=needed, optional=(SOURCE_FIELD,))
+        return Declaration(reading=reading, same_each_epoch=cls.apply is TokenizeFields.apply)
 
     def apply(self, item: Records) -> Documents:
         records = each_record(item, self._draft)
@@ -95,8 +92,10 @@ class TokenizeFields(Map[Records, Documents]):
         others += [SOURCE_FIELD] if self._mix_name is None else []
         return top_level(*names_in(parts, "text"), *names_in(parts, "ids"), *others)
 
-    def text_of(self, record: Any) -> str:
-        """What it would tokenize."""
+    def check_first(self, first: FirstRecords) -> None:
+        self._encoder.check_first(first, self._text_of)
+
+    def _text_of(self, record: Any) -> str:
         return " ".join(content for content in self._draft(record).contents if isinstance(content, str))
 
     def _draft(self, record: Any) -> _Draft:
@@ -124,6 +123,16 @@ class TokenizeFields(Map[Records, Documents]):
         if part.kind == "ids":
             return check_ids(values[name], self._encoder.vocab_size, name)
         return np.array([self._encoder.need(name)])
+
+
+def _fields_in(fields: str, has_prefix: bool, encoder: Encoder) -> tuple[str, ...]:
+    try:
+        parts = parts_of(fields, has_prefix)
+    except ValueError as error:
+        raise OptionError(f"fields={fields!r}: {error}.") from None
+    for role in names_in(parts, "token"):
+        encoder.need(role)
+    return top_level(*names_in(parts, "text"), *names_in(parts, "ids"), SOURCE_FIELD)
 
 
 def _framed_once(parts: list[IdArray], draft: _Draft) -> list[IdArray]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
@@ -21,6 +22,10 @@ class LinearPack(ConcatPack):
         geometry: Geometry = GEOMETRY,
     ) -> None:
         super().__init__(source, seq_len + 1, overlap=1, keep_tail=keep_tail, geometry=geometry)
+
+    @classmethod
+    def declare(cls) -> Declaration:
+        return replace(super().declare(), changes_length=False)
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         starts_stream = not self.mark

@@ -33,12 +33,12 @@ class ShiftTargets(Collate):
         return int(np.count_nonzero(arrays["loss_masks"] != 0))
 
     def metrics(self, step: Step) -> dict[str, float]:
-        lanes = step.after["lanes"].values()
+        lanes = step.after.lanes.values()
         by_source: Counter[str] = Counter()
         for row in step.rows:
             by_source.update(None if row.filler else row.fields.get("sources"))
         return {
-            "dataset_example_index": sum(tally["documents"] for lane in lanes for tally in lane["tallies"].values()),
-            "dataset_total_tokens": sum(lane["tokens"] for lane in lanes),
+            "dataset_example_index": sum(given.documents for lane in lanes for given in lane.tallies.values()),
+            "dataset_total_tokens": sum(lane.tokens for lane in lanes),
             **{f"batch_tokens_per_source/{name}": tokens for name, tokens in by_source.items()},
         }

@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Stage, State
@@ -67,7 +68,7 @@ class SlotPack(Stage[Row, Row]):
     """
 
     takes = gives = Row
-    after_mix = weighs_tokens = True
+    after_mix = True
 
     @checks_keywords
     def __init__(
@@ -98,7 +99,11 @@ class SlotPack(Stage[Row, Row]):
         self._seq_len, self._slot_count, self._slot_rows = seq_len, slots // lanes, slot_rows
         self._files = {(file.source, file.name): file for own in (sources or {}).values() for file in own.files}
         self._keep_tail, self._rows_at = keep_tail, rows_at
-        self.rows_together, self.fingerprint = slot_rows, {"the global batch size": global_batch}
+
+    @classmethod
+    def declare(cls, slot_rows: PositiveInt, global_batch: PositiveInt) -> Declaration:
+        fingerprint = {"the global batch size": global_batch}
+        return Declaration(rows_together=slot_rows, weighs_tokens=True, fingerprint=fingerprint)
 
     def restore(self, state: State | None) -> State | None:
         saved = state["slots"] if state else [[]] * self._slot_count

@@ -7,9 +7,11 @@ import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Row
 
 
@@ -37,6 +39,10 @@ class SplitInstruction(Map[Row, Row]):
         super().__init__(source)
         self._seq_len, self._num_context, self._context_size = seq_len, num_context, context_size
         self._split, self._partial_context, self._train_on = split, partial_context, train_on
+
+    @classmethod
+    def declare(cls) -> Declaration:
+        return Declaration(form=Form(has_answers=True, contexts_in="encoder"))
 
     def apply(self, item: Row) -> Row:
         ids, answer = item.fields["input_ids"], item.fields["loss"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Once
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.io.sources.source import Source
@@ -33,9 +34,10 @@ class LoadMedia(EachRow):
         sources: Mapping[str, Source[Any]],
         rows_of: Callable[[Source[Any]], Iterable[Row]],
         media_root: Any = None,
+        once: Once | None = None,
     ) -> None:
         super().__init__(source)
-        self._functions = {modality.name: preprocess_of(modality) for modality in modalities}
+        self._functions = {modality.name: (once or Once())(preprocess_of, modality) for modality in modalities}
         self._sources, self._rows_of = sources, rows_of
         self._by_patches = [modality for modality in modalities if modality.token_width == "patches"]
         self._roots = Roots(sources, media_root)

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration, Once
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.conform import RecordSchema
@@ -26,6 +28,7 @@ from tokenloom.nodes.tasks.media.placeholders import Placeholders, Run
 from tokenloom.nodes.tasks.media.root import Roots
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import Place
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Records, Row, RowBlock
 from tokenloom.schemas.options.modality import Modalities, Modality
 from tokenloom.schemas.records.multimodal import task_record
@@ -53,24 +56,26 @@ class MultimodalRows(ChatNode[RowBlock]):
         overlong: Literal["drop", "truncate", "error"] = "truncate",
         sources: Mapping[str, Source[Any]] | None = None,
         media_root: Any = None,
-        shared: dict[Any, Any] | None = None,
+        once: Once | None = None,
         **keywords: Any,
     ) -> None:
         self.placeholders = [modality.token for modality in modalities]
         self.task = Task(media=True, own_fields={*tasks, *(modality.data_key for modality in modalities)})
-        super().__init__(source, *arguments, overlong=overlong, shared=shared, **keywords)
+        super().__init__(source, *arguments, overlong=overlong, once=once, **keywords)
         self._modalities, self._placeholders = modalities, Placeholders(modalities)
         self._tasks = RecordSchema(task_record(tuple(tasks)))
         # A processor takes long to load, so all lanes use one.
-        shared, key = {} if shared is None else shared, (MultimodalRows, *(each.name for each in modalities))
-        if key not in shared:
-            shared[key] = {each.name: measure_of(each) for each in modalities}
-        self._measures = shared[key]
+        self._measures = {each.name: (once or Once())(measure_of, each) for each in modalities}
         reads_items = not all(isinstance(each.token_width, int) for each in modalities)
         self._roots = Roots(sources, media_root) if sources and reads_items else None
+
+    @classmethod
+    def declare(cls, modalities: Modalities, **chats: Any) -> Declaration:  # type: ignore[override]
+        base = super().declare(**chats)
         widths = {each.name: "a function" if callable(each.token_width) else each.token_width for each in modalities}
         shapes = [[each.name, each.token, each.data_key, widths[each.name], each.token_id] for each in modalities]
-        self.fingerprint = {**self.fingerprint, "modalities": shapes}
+        form = base.form | Form(modalities=tuple(modalities))
+        return replace(base, form=form, fingerprint={**base.fingerprint, "modalities": shapes})
 
     def apply(self, item: Records) -> RowBlock:
         placed = Records(list(zip(item.values, item.origins, strict=True)), item.origins, item.epoch)

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
-from tokenloom.nodes.core.node import Map
+from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import UnusedFields, is_empty
@@ -21,6 +22,7 @@ from tokenloom.nodes.steps.chat.marks import refuse_other_marks, take_flag
 from tokenloom.nodes.steps.chat.roles import CALL, Roles, unknown_role
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import IGNORE_INDEX
+from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.items import Records, Row, RowBlock, offsets_of, unjoin
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
@@ -101,7 +103,10 @@ class SliceChats(SlicedRows):
     ) -> None:
         super().__init__(source, encoder, seq_len, min_length, assistant_only=variant != "single_round")
         self._unused, self._roles = UnusedFields(ignore_fields), Roles(roles)
-        self.reading = Reading(main=_CHAT_FIELDS)  # The other fields are read to be reported.
+
+    @classmethod
+    def declare(cls) -> Declaration:
+        return Declaration(reading=Reading(main=_CHAT_FIELDS))  # The other fields are read to be reported.
 
     def fields_used(self, record: Any) -> Collection[str]:
         return record.keys() & _CHAT_FIELDS if isinstance(record, dict) else ()
@@ -118,9 +123,14 @@ class SliceChats(SlicedRows):
         self._unused.report(record, _CHAT_FIELDS, keys)
         return messages
 
-    def misfits(self, record: Any) -> bool:
-        """Whether it has a position beyond its last token."""
-        return _is_past_end(self.columns([self.check(record)])[0])
+    def check_first(self, first: FirstRecords) -> None:
+        """Another tokenizer makes some texts longer and others shorter, so far from all show it."""
+        answers = first.answers(lambda record: _is_past_end(self.columns([self.check(record)])[0]))
+        places = [place for is_past_end, place in answers if is_past_end]
+        if 4 * len(places) > len(answers):
+            problem = f"{len(places)} of the first {len(answers)} records of source {first.source!r} have a split_pos"
+            remedy = "Pass the tokenizer and the special_tokens that the positions were made with, or make them again."
+            raise OptionError(printable(f"{places[0][0].describe(places[0][1])}: {problem} past their end. {remedy}"))
 
     def _has_loss(self, message: dict[str, Any], where: str) -> bool:
         """It removes the marks that it follows."""
@@ -172,12 +182,15 @@ class SliceTexts(SlicedRows):
         super().__init__(source, encoder, seq_len, min_length, assistant_only=False)
         self._slice_len, self._first_label = slice_len, first_label
         self._schema = RecordSchema(text_record(text_field), {text_field: "text_field"})
-        self.reading = Reading(fields=top_level(text_field, "id"))
 
-    def check(self, record: Any) -> Any:
-        return self.text_of(record)
+    @classmethod
+    def declare(cls, text_field: str) -> Declaration:
+        return Declaration(reading=Reading(fields=top_level(text_field, "id")))
 
-    def text_of(self, record: Any) -> str:
+    def check_first(self, first: FirstRecords) -> None:
+        self._encoder.check_first(first, self.check)
+
+    def check(self, record: Any) -> str:
         return str(self._schema.one(record)["text"])
 
     def columns(self, records: list[Any]) -> list[Columns]:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import fsum
 from statistics import fmean, pvariance
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torchdata.nodes import BaseNode, IterableWrapper
 
-from tokenloom.graphs.chains import Chains
+from tokenloom.graphs.builder.chains import Chains
 from tokenloom.nodes.core.background import at_once
 from tokenloom.nodes.core.causes import no_rows
 from tokenloom.nodes.core.keys import key_of, uniform
@@ -27,7 +27,6 @@ from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.sources.whole import node_of
 from tokenloom.nodes.io.storage.ranges import pieces_of
-from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.files import Place, Split
 from tokenloom.schemas.items import Documents, Places, RawRecords
@@ -98,18 +97,26 @@ def _cost(block: RawRecords | Places, size: int) -> int:
     return max(size, _LEAST_RECORD_BYTES * len(block.origins))
 
 
-def size_of(chains: Chains, source: Source[Options], row_tokens: int) -> SourceSize:
-    """A source that is no larger than its sample is counted exactly. Bad records and files are left to the run."""
+class Sample(NamedTuple):
+    size: SourceSize
+    faults: FaultsMet
+    failure: DataError | None = None
+    """Why it gave no row, so that the size is a guess. Bad records and files are left to the run."""
+
+
+def sample_of(chains: Chains, source: Source[Options], row_tokens: int) -> Sample:
+    """A source that is no larger than its sample is counted exactly."""
+    met = FaultsMet()
     try:
-        return sampled_size(chains, source, row_tokens)
-    except DataError:
-        return SourceSize(tokens=max(1, source.size / _BYTES_IN_A_TOKEN), exact=False, is_guessed=True)
+        return Sample(_sampled_size(chains, source, row_tokens, met), met)
+    except DataError as error:
+        guess = SourceSize(tokens=max(1, source.size / _BYTES_IN_A_TOKEN), exact=False, is_guessed=True)
+        return Sample(guess, met, error.with_traceback(None))
 
 
-def sampled_size(chains: Chains, source: Source[Options], row_tokens: int) -> SourceSize:
-    """It raises the reason if the sample gives no row. Either way it leaves the source its `faults_met`."""
+def _sampled_size(chains: Chains, source: Source[Options], row_tokens: int, met: FaultsMet) -> SourceSize:
+    """It raises the reason if the sample gives no row. Either way it fills in `met`."""
     sample_bytes = max(_LEAST_SAMPLE_BYTES, SAMPLE_BYTES // len(chains.sources))
-    source.faults_met = met = FaultsMet()
     read: dict[int, _Piece] = {}
     try:
         with Ledger(in_steps := NoteFaults()) as ledger:
@@ -138,8 +145,8 @@ def sampled_size(chains: Chains, source: Source[Options], row_tokens: int) -> So
     part_used = sum(sum(piece.sizes) for piece in pieces) / max(1, sum(piece.read for piece in pieces))
     among_used = in_steps.count + (met.count - in_steps.count) * part_used
     met.in_source = max(met.count, round(among_used * size.tokens / tokens))
-    steps = chains.routes[source.name].steps
-    if not row_tokens or not (chains.mix_by == "tokens" or any(issubclass(step.node, ConcatPack) for step in steps)):
+    declared = chains.routes[source.name].declared.values()
+    if not row_tokens or not (chains.mix_by == "tokens" or any(own.cuts_a_stream for own in declared)):
         size.rows = size.tokens * rows / tokens
     return size
 

@@ -1,23 +1,21 @@
 """Assembling the chain from a share of a source to its rows."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import takewhile
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torchdata.nodes import BaseNode
 
-from tokenloom import nodes
-from tokenloom.graphs.buffers import Buffers, buffers_of
-from tokenloom.graphs.routes import Route
-from tokenloom.graphs.supply import Supply
+from tokenloom.graphs.builder.context import Context
+from tokenloom.graphs.builder.fit import Fit
+from tokenloom.graphs.builder.routes import Route
 from tokenloom.nodes.core.causes import no_rows
-from tokenloom.nodes.core.graph_step import GraphStep
 from tokenloom.nodes.core.keys import key_of
 from tokenloom.nodes.core.ledger import Policy, uncounted
-from tokenloom.nodes.core.node import Map, Node, Out, upstream
+from tokenloom.nodes.core.node import Node, Out, upstream
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.core.workers import Pool, spread
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.gauge import Gauge
@@ -34,10 +32,41 @@ from tokenloom.nodes.stream.repeat import Repeat
 from tokenloom.nodes.stream.replay import Replay
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
-from tokenloom.schemas.items import Records, Row
+from tokenloom.schemas.items import Documents, Records, Row
 from tokenloom.schemas.options.common import Options
 
 Chain = TypeVar("Chain", bound=BaseNode[Any])
+
+
+class Buffers(NamedTuple):
+    window: int
+    open_splits: int
+    turn_bytes: int
+    block_bytes: int
+    held_bytes: int
+    """A source of one share and at most this size is kept in memory after its first epoch."""
+
+
+def windows_of(options: Options, geometry: Geometry, weights: Mapping[str, float], fit: Fit) -> dict[str, int]:
+    """For each cursor of each source."""
+    whole, by_weight, total = options.shuffle_window, geometry.window_by_weight, sum(weights.values())
+    windows = {}
+    for name, weight in weights.items():
+        feeds = fit.feeds_of(name)
+        part = by_weight * (weight / total) + (1 - by_weight) / len(weights)
+        windows[name] = max(1, int(whole * part * feeds / fit.shares[name] / geometry.dividing_the_window(feeds)))
+    return windows
+
+
+def buffers_of(options: Options, geometry: Geometry, window: int, shares: int) -> Buffers:
+    """They follow from what a cursor's state holds, so a change of the mix leaves them alone."""
+    affordable = max(1, round(geometry.most_open_splits * window / options.shuffle_window))
+    width = min(affordable, math.ceil(geometry.open_splits / geometry.dividing_the_window(shares)))
+    block = min(geometry.block_bytes, max(geometry.least_block_bytes, window // geometry.blocks_per_window))
+    least_turn = max(geometry.least_turn_bytes, int(geometry.least_turn_part * options.shuffle_window))
+    turn = min(geometry.block_bytes, max(least_turn, window // (geometry.turns_per_split * width)))
+    held = min(geometry.most_held_bytes, max(geometry.least_held_bytes, window)) if shares == 1 else 0
+    return Buffers(window, width, turn if options.shuffle else block, block, held)
 
 
 @dataclass
@@ -45,19 +74,23 @@ class Chains:
     """What the chains of one loader have in common. Making one reads nothing."""
 
     options: Options
-    geometry: Geometry
-    sources: dict[str, Source[Any]]
     layout: Layout
     epochs: Epochs
     pool: Pool
     policy: Policy
-    supply: Supply
+    context: Context
     routes: dict[str, Route]
     lane_steps: list[GraphStep]
     mix_by: Literal["rows", "tokens"]
-    targets_in: Callable[[Row], int] | None = None
-    """How many targets the batch will have in a row, where its collate node can tell."""
     _known_to_give_rows: set[str] = field(default_factory=set)
+
+    @property
+    def sources(self) -> Mapping[str, Source[Any]]:
+        return self.context.sources
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.context.geometry
 
     @cached_property
     def _gauges(self) -> dict[str, Gauge]:
@@ -86,13 +119,16 @@ class Chains:
         source: Source[Any] | None = None,
         lane: LaneId | None = None,
     ) -> BaseNode[Any]:
+        context = replace(self.context, lane=lane or LaneId(), rows_of=self.rows_of)
         for step in steps:
-            node = step.make(node, self.supply.to(step, source, lane))
+            can_make_again = [step] == self.lane_steps[:1] and all(one.by_record for one in self.routes.values())
+            own = replace(context, rows_at=self.rows_at) if can_make_again else context
+            node = step.make(node, own.offer_to(step, self.options, source))
         return node
 
-    def records_of(self, source: Source[Any]) -> BaseNode[Records]:
-        """One pass over a source, through the steps that change its records."""
-        return self.joined(records_of(source), self.routes[source.name].on_records, source)
+    def records_of(self, source: Source[Any], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
+        """Those of `raw`, or else one pass over the source, through the steps that change its records."""
+        return self.joined(records_of(source, raw), self.routes[source.name].on_records, source)
 
     def rows_of(self, source: Source[Any]) -> BaseNode[Row]:
         return self.joined(records_of(source), self.routes[source.name].steps, source)
@@ -100,13 +136,6 @@ class Chains:
     def rows_at(self, file: DataFile, position: int, epoch: int) -> BaseNode[Row]:
         source = self.sources[file.source]
         return self.through(source, record_at(source, file, position, epoch), self.routes[source.name].steps)
-
-    @property
-    def can_make_rows_again(self) -> bool:
-        """Whether a row that reaches the steps after the mix depends on nothing but its own record."""
-        steps = [*(step for route in self.routes.values() for step in route.steps), *self.lane_steps]
-        before = takewhile(lambda step: step.node is not nodes.SlotPack, steps)
-        return all(step not in self.lane_steps and issubclass(step.node, Map | nodes.AsRows) for step in before)
 
     def fetches_late(self, source: Source[Options]) -> bool:
         """Whether nothing looks at its records before a rank has chosen its own."""
@@ -143,8 +172,8 @@ class Chains:
         self, source: Source[Options], make_epoch: Callable[[int], BaseNode[Any]], buffers: Buffers
     ) -> BaseNode[Any]:
         """A small source is streamed once, which is all that many need. For a second epoch it is read and kept."""
-        steps = self.routes[source.name].steps
-        once = _up_to_documents(steps)
+        steps, declared = self.routes[source.name].steps, self.routes[source.name].declared
+        once = steps[:1] if declared[steps[0]].same_each_epoch and steps[0].gives is Documents else []
 
         def prepared(raw: BaseNode[Any]) -> BaseNode[Any]:
             return self.with_checks(self.through(source, raw, once)) if once else raw
@@ -170,8 +199,3 @@ class Chains:
                 if next(self.through(source, raw, self.routes[source.name].steps), None) is None:
                     raise no_rows(f"Source {source.name!r}", ledger.counts)
             self._known_to_give_rows.add(source.name)
-
-
-def _up_to_documents(steps: Sequence[GraphStep]) -> Sequence[GraphStep]:
-    """The first step, if it gives the same documents in every epoch. A subclass or a user's step may not."""
-    return steps[:1] if steps[0].node in (nodes.Tokenize, nodes.TokenizeFields, nodes.EncodeChats) else []

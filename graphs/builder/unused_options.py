@@ -6,7 +6,7 @@ from dataclasses import fields
 from itertools import islice
 from typing import Any
 
-from tokenloom.graphs.prepared import note_prepared_options
+from tokenloom.graphs.builder.prepared import note_prepared_options
 from tokenloom.nodes.core.ledger import log, uncounted
 from tokenloom.nodes.io.sources.records import first_fields, whole_records
 from tokenloom.nodes.io.sources.source import Source

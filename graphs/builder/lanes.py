@@ -6,10 +6,10 @@ from functools import cached_property, partial
 from math import fsum, gcd
 from typing import Any
 
-from tokenloom.graphs.buffers import windows_of
-from tokenloom.graphs.chains import Chains
-from tokenloom.graphs.fit import Fit, fit_to_union, fit_to_weights
-from tokenloom.graphs.sample import size_of, tokens_by_split
+from tokenloom.graphs.builder.chains import Chains, windows_of
+from tokenloom.graphs.builder.fit import Fit, fit_to_union, fit_to_weights
+from tokenloom.graphs.builder.sample import Sample, sample_of, tokens_by_split
+from tokenloom.nodes.core.threads import Flag
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.batcher import Lanes
@@ -19,10 +19,10 @@ from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.nodes.stream.limit import EpochLimit
 from tokenloom.nodes.stream.mix import Feed, Mix
 from tokenloom.nodes.stream.others import OtherLanes
-from tokenloom.nodes.stream.progress import Progress, no_progress
-from tokenloom.nodes.stream.tally import Tally
+from tokenloom.nodes.stream.tally import Tally, TargetsIn
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
+from tokenloom.schemas.position import Position
 from tokenloom.schemas.state import SourcePrint, SourceSize
 
 
@@ -37,29 +37,33 @@ class LaneMaker:
     keeps_limits: bool = True
     known: Mapping[str, SourcePrint] = field(default_factory=dict)
     """The sources of a loaded state, which keep their shares and their sizes."""
-    _sampled: dict[str, SourceSize] = field(default_factory=dict)
+    _samples: dict[str, Sample] = field(default_factory=dict)
+    _sampling: Flag = field(default_factory=Flag)
 
     def rough(self) -> "LaneMaker":
         """One that takes no sample, for what needs only the shape of the lanes."""
         geometry = replace(self.chains.geometry, sizes_in_tokens=False)
-        return replace(self, chains=replace(self.chains, geometry=geometry))
+        return replace(self, chains=replace(self.chains, context=replace(self.chains.context, geometry=geometry)))
 
-    def follow(self, known: Mapping[str, SourcePrint]) -> None:
-        self.known = known
-        for name in ("fit", "sources"):
-            vars(self).pop(name, None)
+    def sample_of(self, name: str) -> Sample:
+        if name not in self._samples:
+            try:
+                self._sampling.is_set = True
+                self._samples[name] = sample_of(self.chains, self.chains.sources[name], self.budget.row_tokens)
+            finally:
+                self._sampling.is_set = False
+        return self._samples[name]
 
     def size_of(self, name: str) -> SourceSize:
         """The same for the run, its plan and its limits."""
-        if name in self.known and (saved := self.known[name].sampled):
-            return saved
-        if name not in self._sampled:
-            self._sampled[name] = size_of(self.chains, self.chains.sources[name], self.budget.row_tokens)
-        return self._sampled[name]
+        return (self.known[name].sampled if name in self.known else None) or self.sample_of(name).size
 
-    def size_in_use(self, name: str) -> SourceSize | None:
-        """None if the order of the rows does not depend on it."""
-        return self.size_of(name) if self._weighs_union or self._weighs_splits(name) else None
+    def cut_of(self, name: str) -> tuple[int | None, SourceSize | None]:
+        """The source's number of shares and, if the order of the rows depends on it, its size."""
+        if self._sampling.is_set:
+            # A signal handler cannot wait for the work that it has interrupted. A resume takes the same samples.
+            return (self.known[name].shares, self.known[name].sampled) if name in self.known else (None, None)
+        return self.fit.shares[name], self.size_of(name) if self._weighs_union or self._weighs_splits(name) else None
 
     @property
     def by_rows(self) -> bool:
@@ -116,10 +120,10 @@ class LaneMaker:
             return Fit(dict.fromkeys(self.chains.sources, lanes), None if self.by_rows else lanes)
         return (fit_to_weights if self.weights else fit_to_union)(self.sizes, lanes, known, self.chains.geometry)
 
-    def lanes(self, start: Progress) -> Lanes:
+    def lanes(self, start: Position, targets_in: TargetsIn | None = None) -> Lanes:
         chains, fit, layout = self.chains, self.fit, self.chains.layout
         windows = windows_of(chains.options, chains.geometry, self.first_weights, fit)
-        cursor = partial(self._cursor, windows, start["epoch"] if chains.epochs.rewind else 0)
+        cursor = partial(self._cursor, windows, start.epoch if chains.epochs.rewind else 0)
         names = list(chains.sources)
         counts = [fit.feeds_of(name) for name in (names if self.by_rows else names[:1])]
         feeds: dict[tuple[int, int], Feed] = {}
@@ -128,29 +132,24 @@ class LaneMaker:
                 shares = {name: fit.share_in(name, number) for name in ([names[slot]] if self.by_rows else names)}
                 feeds[slot, number] = self._feed([cursor(name, at) for name, at in shares.items() if at is not None])
         row_tokens = self.budget.row_tokens
-        at_row_0 = start["tokens"] - start["row"] * layout.together * row_tokens
+        at_row_0 = start.tokens - start.row * layout.together * row_tokens
         chooser = Chooser(self.weights, row_tokens, at_row_0) if len(counts) > 1 else None
-        own = {
-            number: self._lane(number, [feeds[slot, number % count] for slot, count in enumerate(counts)], chooser)
-            for number in layout.own_lanes
-        }
+        own = {}
+        for number in layout.own_lanes:
+            lane, tallies = LaneId(number, layout.lanes), {name: Tally(chains.policy, targets_in) for name in names}
+            mix = Mix([feeds[slot, number % count] for slot, count in enumerate(counts)], chooser, lane, tallies)
+            own[number] = Lane(chains.with_checks(chains.joined(mix, chains.lane_steps, lane=lane)), mix, chains.policy)
         if all(gcd(count, layout.world_size) == layout.stride for count in counts):
             return Lanes(own, None)
         unused = {name: Tally(chains.policy) for name in names}
-        return Lanes(own, OtherLanes(feeds, counts, chooser, layout, start["row"], unused))
+        return Lanes(own, OtherLanes(feeds, counts, chooser, layout, start.row, unused))
 
     def only_lane(self, epoch: int = 0) -> Lane:
         """The graph with one lane, which therefore holds every source."""
         layout = Layout(self.chains.layout.batch_size, together=self.chains.layout.together)
         known = {name: one.model_copy(update={"shares": None}) for name, one in self.known.items()}
         alone = replace(self, chains=replace(self.chains, layout=layout), known=known)
-        return alone.lanes({**no_progress([0]), "epoch": epoch}).own[0]
-
-    def _lane(self, number: int, feeds: list[Feed], chooser: Chooser | None) -> Lane:
-        chains = self.chains
-        lane = LaneId(number, chains.layout.lanes)
-        mix = Mix(feeds, chooser, lane, {name: Tally(chains.policy, chains.targets_in) for name in chains.sources})
-        return chains.with_checks(Lane(chains.joined(mix, chains.lane_steps, lane=lane), mix, chains.policy))
+        return alone.lanes(Position(epoch=epoch)).own[0]
 
     def _feed(self, cursors: list[Cursor]) -> Feed:
         if len(cursors) == 1:

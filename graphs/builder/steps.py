@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokenloom.nodes.core.graph_step import GraphStep
-from tokenloom.nodes.stream.batch_rows import BatchRows
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError, SchemaError
 from tokenloom.schemas.items import Chunk, RawRecords, Records, Row, Step
@@ -58,9 +57,9 @@ def check_steps(steps: Sequence[object]) -> None:
 
 def _is_the_batcher(step: GraphStep) -> bool:
     """The builder adds it in any case, since it alone knows the ranks."""
-    if step.node is BatchRows and step.keywords:
-        raise OptionError("In a graph, batch_size is an option of the loader. Write BatchRows.step(), or leave it out.")
-    return step.node is BatchRows
+    if step.node.stands_for_batcher and step.keywords:
+        raise OptionError(f"In a graph, batch_size is the loader's option. Write {step.name}.step(), or leave it out.")
+    return step.node.stands_for_batcher
 
 
 def _flow(chain: Sequence[GraphStep]) -> list[type]:

@@ -2,22 +2,20 @@
 
 from dataclasses import replace
 
-from tokenloom.graphs.chains import Chains
-from tokenloom.graphs.lanes import LaneMaker
+from tokenloom.graphs.builder.chains import Chains
+from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.stream.layout import Epochs
-from tokenloom.nodes.stream.progress import Progress
+from tokenloom.schemas.position import LanePosition, Position
 
 
-def known_steps(maker: LaneMaker, progress: Progress) -> int | None:
+def known_steps(maker: LaneMaker, position: Position) -> int | None:
     """The steps in an epoch, if no row has to be made to know. An endless run with a budget is one epoch."""
     chains = maker.chains
     size, sources = chains.epochs.size, chains.sources.values()
     if not chains.epochs.finite and maker.budget.max_tokens is not None:
-        return progress["step"] + _steps(
-            chains, int(maker.budget.rows_left(progress["tokens"], chains.layout.together))
-        )
+        return position.step + _steps(chains, int(maker.budget.rows_left(position.tokens, chains.layout.together)))
     if not chains.epochs.rewind:
         return None if size is None else _steps(chains, size)
     if not chains.lane_steps and all(chains.fetches_late(one) and not one.options.passes % 1 for one in sources):
@@ -31,7 +29,9 @@ def count_steps(maker: LaneMaker, epoch: int) -> int:
     one_pass = replace(maker, chains=replace(chains, epochs=Epochs(), pool=pool), weights={}, keeps_limits=False)
     try:
         with Ledger(chains.policy):
-            return _steps(chains, sum(1 for _ in one_pass.only_lane(epoch)))
+            lane = one_pass.only_lane(epoch)
+            lane.go_to(LanePosition())
+            return _steps(chains, sum(1 for _ in lane))
     finally:
         pool.close()
 

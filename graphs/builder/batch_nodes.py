@@ -2,7 +2,6 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable
 from random import Random
 from typing import Any
 
@@ -10,15 +9,12 @@ import numpy as np
 import torch
 from torchdata.nodes import BaseNode, ParallelMapper, PinMemory, Prefetcher
 
-from tokenloom.nodes.core.graph_step import GraphStep
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.core.node import Map, Stage, upstream
 from tokenloom.nodes.core.window import Window
-from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.stream.batcher import NO_STATE, Batcher
 from tokenloom.schemas.errors import SchemaError
-from tokenloom.schemas.items import Row
 from tokenloom.schemas.plain import plain
 
 _HOLD_ONLY_WHAT_IS_AHEAD = (Batcher, Prefetch, Prefetcher, PinMemory, ParallelMapper)
@@ -83,12 +79,3 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return plain(generator.bit_generator.state)
     return plain(generator.getstate() if isinstance(generator, Random) else generator.get_state())
-
-
-def target_counter(last: BaseNode[Any], added: list[GraphStep]) -> Callable[[Row], int] | None:
-    """What tells a row's targets before it is batched, unless a user's step or subclass may change them later."""
-    collate = next((node for node in upstream(last) if isinstance(node, Collate)), None)
-    if collate is None or any(not issubclass(step.node, Collate) for step in added):
-        return None
-    lays_out = next(kind for kind in type(collate).__mro__ if vars(kind).keys() & {"arrays", "targets_in"})
-    return getattr(collate, "targets_in", None) if "targets_in" in vars(lays_out) else None

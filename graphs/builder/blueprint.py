@@ -1,11 +1,11 @@
 """What a loader is made from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenloom.graphs.steps import Stages, check_steps, placed
-from tokenloom.nodes.core.graph_step import GraphStep
+from tokenloom.graphs.builder.steps import Stages, check_steps, placed
+from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.options.common import Options
 
@@ -20,8 +20,6 @@ class Blueprint:
     encoder: Encoder | None
     own_steps: Callable[[Any], list[GraphStep]] = lambda options: []
     """A prebuilt graph's, from its options or a source's."""
-    kept: dict[str, Any] = field(default_factory=dict)
-    """JSON values that steps work out once, and that the state saves."""
 
     def stages(self, options: Options) -> Stages:
         return placed(self.own_steps(options), self.options.steps)
@@ -29,7 +27,7 @@ class Blueprint:
 
 def reads_chats(steps: list[GraphStep]) -> bool:
     check_steps(steps)
-    return any(getattr(step.node, "prints_special_tokens", False) for step in steps)
+    return any(step.node.prints_special_tokens for step in steps)
 
 
 def encoder_for(options: Options, steps: list[GraphStep]) -> Encoder | None:

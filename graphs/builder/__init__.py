@@ -1,0 +1,1 @@
+"""From options and steps to nodes. `assembly.py` calls the rest."""

@@ -1,0 +1,248 @@
+"""From a blueprint to its nodes. It lists the files, and reads no more than the steps need to know of them."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import or_
+
+from pydantic import JsonValue
+from torchdata.nodes import BaseNode
+
+from tokenloom.graphs.builder.batch_nodes import check_batch_nodes
+from tokenloom.graphs.builder.blueprint import Blueprint
+from tokenloom.graphs.builder.chains import Chains
+from tokenloom.graphs.builder.context import Context
+from tokenloom.graphs.builder.lanes import LaneMaker
+from tokenloom.graphs.builder.prepared import check_prepared
+from tokenloom.graphs.builder.ranks import rank_of, worker_count
+from tokenloom.graphs.builder.routes import Route, check_columns, reading_for, route_of
+from tokenloom.graphs.builder.sources import source_options
+from tokenloom.graphs.builder.token_files import check_token_types
+from tokenloom.graphs.builder.tree import tree_of
+from tokenloom.graphs.builder.unused_options import (
+    note_options_for_documents,
+    refuse_unused_options,
+    unused_options,
+    warn_of_idle_options,
+)
+from tokenloom.graphs.plan.costs import cost_warnings
+from tokenloom.graphs.state.fingerprint import fingerprint_of
+from tokenloom.nodes.core.declaration import Declaration, Kept
+from tokenloom.nodes.core.ledger import Policy
+from tokenloom.nodes.core.node import upstream
+from tokenloom.nodes.core.workers import Pool
+from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.steps.batch.collate import Collate
+from tokenloom.nodes.steps.batch.each_row import FetchRows
+from tokenloom.nodes.steps.batch.prefetch import Prefetch
+from tokenloom.nodes.steps.batch.to_device import ToDevice
+from tokenloom.nodes.stream.batcher import Batcher
+from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
+from tokenloom.nodes.stream.weights import Schedule
+from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
+from tokenloom.schemas.options.common import ONE_PASS, Options
+from tokenloom.schemas.options.parsing import values_of
+from tokenloom.schemas.state import Fingerprint, SourcePrint
+
+_PREFETCH = 8
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A graph's nodes for one run. A loaded state does not change it, but makes another."""
+
+    blueprint: Blueprint
+    lane_maker: LaneMaker
+    batcher: Batcher
+    root: BaseNode[Batch]
+    """The last node."""
+    form: Form
+    fingerprint: Fingerprint
+    """As a new run has it."""
+    tree: str
+
+    @property
+    def chains(self) -> Chains:
+        return self.lane_maker.chains
+
+    @property
+    def kept(self) -> Kept:
+        assert self.chains.context.kept is not None
+        return self.chains.context.kept
+
+    def following(self, saved: Mapping[str, SourcePrint], kept: Mapping[str, JsonValue]) -> "Assembly":
+        """A source keeps the shares, size and records that it began with, whatever the mix and the rows are by now."""
+        sources = dict(self.chains.sources)
+        for name, source in sources.items():
+            span = (saved[name].span if name in saved else None) or self.fingerprint.sources[name].span
+            if span != source.reading.record_tokens:
+                sources[name] = source.read_as(replace(source.reading, span=span))
+        context = replace(self.chains.context, sources=sources, kept=self.kept.but(kept))
+        maker = replace(self.lane_maker, chains=replace(self.chains, context=context), known=saved)
+        batcher, root = _after_the_lanes(self.blueprint, maker)
+        return replace(self, lane_maker=maker, batcher=batcher, root=root)
+
+    def fingerprint_of_run(self, with_cuts: bool) -> Fingerprint:
+        """With the sources that have left the mix. The cuts may need the samples."""
+        sources, known = dict(self.fingerprint.sources), self.lane_maker.known
+        for name, source in self.chains.sources.items() if with_cuts else ():
+            shares, sampled = self.lane_maker.cut_of(name)
+            cut = {"shares": shares, "sampled": sampled, "span": source.reading.record_tokens}
+            sources[name] = sources[name].model_copy(update=cut)
+        for name in sorted(known.keys() - sources.keys()):
+            sources[name] = known[name].model_copy(update={"active": False})
+        return self.fingerprint.model_copy(update={"sources": sources})
+
+    def held_out(self) -> dict[str, "Assembly"]:
+        """They have the run's geometry and its listing, so they choose the very records that it leaves out."""
+        parts = {}
+        for name, source in self.chains.sources.items():
+            if source.options.holdout:
+                changes = unused_options(source) | ONE_PASS | {"subset": "validation"}
+                recipe = {**self.blueprint.recipe, "data": source.options.data, **changes}
+                own = replace(self.blueprint, recipe=recipe, options=replace(source.options, **changes))
+                parts[name] = assemble(own, self.chains.geometry, ["data"] * source.whole_folders, self.kept.known)
+        if not parts:
+            raise OptionError(
+                "No source holds anything out. Start the run with a holdout, such as holdout=0.001. A folder that was "
+                'prepared with one has only one side: prepare the other with subset="validation".'
+            )
+        return parts
+
+    def stop(self, patient: bool) -> None:
+        # The prefetch thread may be waiting for a worker, so the workers are told first.
+        self.chains.pool.cancel()
+        for node in upstream(self.root):
+            if isinstance(node, Prefetch):
+                node.close(patient)
+        self.chains.pool.close(patient)
+        for source in self.chains.sources.values():
+            source.pieces.close(patient)
+
+
+def assemble(
+    blueprint: Blueprint,
+    geometry: Geometry = GEOMETRY,
+    whole_folders: Collection[str] = (),
+    kept: Mapping[str, JsonValue] | None = None,
+) -> Assembly:
+    """`whole_folders` names the sources that began with the files of all their splits."""
+    options, stages = blueprint.options, blueprint.stages(blueprint.options)
+    mix = source_options(options)
+    weights = {name: weight for name, (_, weight) in mix.items() if weight is not None}
+    sources = {
+        name: Source(name, own, weight.points[0][1] if weight else None, None, geometry, name in whole_folders)
+        for name, (own, weight) in mix.items()
+    }
+    layout = Layout(options.batch_size, *rank_of(options), options.lane_count(geometry))
+    check_token_types(options, sources.values())
+    for source in sources.values():
+        check_prepared(source, blueprint.encoder)
+    context = Context(
+        encoder=blueprint.encoder,
+        geometry=geometry,
+        global_batch=layout.global_batch,
+        lanes=layout.lanes,
+        sources=sources,
+    )
+
+    routes, declared = _routes(blueprint, context)
+    declared += [step.declaration(context.offer_to(step, options)) for step in (*stages.lane, *stages.batch)]
+    form = reduce(or_, (own.form for own in declared))
+    layout = replace(layout, together=max(own.rows_together for own in declared))
+    _check_sizes(options, layout)
+
+    def work_out(make: Callable[..., JsonValue]) -> JsonValue:
+        return make(sources, chains.records_of)
+
+    makers = {name: partial(work_out, make) for own in declared for name, make in own.keeps.items()}
+    chains = Chains(
+        options,
+        layout,
+        Epochs(not (options.repeat or weights), options.epoch_size, options.drop_last),
+        Pool(worker_count(options)),
+        Policy(options.on_error, options.max_errors),
+        replace(context, kept=Kept(makers, kept or {})),
+        routes,
+        stages.lane,
+        "tokens" if any(own.weighs_tokens for own in declared) else "rows",
+    )
+    maker = LaneMaker(chains, weights, _budget(chains, weights, form))
+    rough = maker.rough()
+    lane = rough.only_lane()
+    batcher, root = _after_the_lanes(blueprint, maker)
+    # Showing a lane makes its nodes, so any that refuses its arguments does so now and not at the first batch.
+    tree = tree_of(root, lane)
+    for warning in (*cost_warnings(rough, {}), *_endless_validation(chains)):
+        warnings.warn(warning, stacklevel=3)
+    return Assembly(blueprint, maker, batcher, root, form, fingerprint_of(blueprint, context, weights, declared), tree)
+
+
+def _routes(blueprint: Blueprint, context: Context) -> tuple[dict[str, Route], list[Declaration]]:
+    """It tells each source what to read. The declarations include those of steps that a source passes by."""
+    options, routes, found = blueprint.options, {}, list[Declaration]()
+    required = () if blueprint.recipe["graph"] == "build" else options.steps
+    for name, source in context.sources.items():
+        steps = blueprint.stages(source.options).source
+        declared = {step: step.declaration(context.offer_to(step, options, source)) for step in steps}
+        source.reading = source.split_field.reading = reading_for(source, declared)
+        check_columns(source)
+        routes[name] = route_of(source, declared, required, context)
+        note_options_for_documents(source, routes[name].record_tokens is not None)
+        found += declared.values()
+    refuse_unused_options(options, context.sources.values())
+    warn_of_idle_options(options)
+    return routes, found
+
+
+def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, BaseNode[Batch]]:
+    chains, options = maker.chains, blueprint.options
+    steps = blueprint.stages(options).batch
+    batcher = Batcher(lambda start: maker.lanes(start, targets_in), chains.layout, chains.epochs)
+    is_late = any(map(chains.fetches_late, chains.sources.values()))
+    last = chains.joined(FetchRows(batcher, chains.sources) if is_late else batcher, steps)
+    # Any other step of the user's may change a row's targets.
+    is_known = all(issubclass(step.node, Collate) for step in steps if step in options.steps)
+    targets_in = next((node.targets_in for node in upstream(last) if isinstance(node, Collate) and is_known), None)
+    check_batch_nodes(last)
+    last, depth = chains.in_workers(last, 1), _PREFETCH if options.prefetch is None else options.prefetch
+    return batcher, Prefetch(last, depth) if options.device is None else ToDevice(last, options.device, depth)
+
+
+def _endless_validation(chains: Chains) -> Iterator[str]:
+    if chains.options.subset != "validation" or chains.epochs.finite:
+        return
+    # A recipe's budget is that of the training run.
+    budget = chains.options.max_tokens
+    fault = f"repeats its records up to max_tokens={budget:,}" if budget else "is endless, so no loop over it ends"
+    weighted = any(source.weight is not None for source in chains.sources.values())
+    remedy = "Pass epoch_size, or drop the weights and pass" if weighted else "Pass"
+    yield f'With subset="validation" this loader {fault}. {remedy} repeat=False.'
+
+
+def _budget(chains: Chains, weights: Mapping[str, Schedule], form: Form) -> Budget:
+    options = chains.options
+    row_tokens = values_of(options).get("seq_len") or form.seq_len or 0
+    scheduled = not all(weight.constant for weight in weights.values())
+    if not row_tokens and (scheduled or options.max_tokens):
+        what = "A schedule of weights" if scheduled else "max_tokens"
+        raise OptionError(f"{what} counts rows times seq_len, and no step of this graph has a seq_len. Give it one.")
+    if scheduled and chains.mix_by == "tokens":
+        raise OptionError(
+            "This graph mixes documents before it makes rows, so its weights cannot follow a schedule. Give numbers, "
+            'and change them at a resume with allow_changes=["weights"].'
+        )
+    return Budget(row_tokens, options.max_tokens)
+
+
+def _check_sizes(options: Options, layout: Layout) -> None:
+    size, together = options.epoch_size, layout.together
+    for name, rows in (("batch_size", options.batch_size), ("epoch_size", size or 0)):
+        if rows % together:
+            raise OptionError(f"{name}={rows} must be a multiple of {together}, the rows kept together.")
+    if size and size < layout.global_batch and options.drop_last:
+        raise OptionError(f"epoch_size={size} is below one step of {layout.global_batch} rows, which drop_last drops.")

@@ -1,0 +1,393 @@
+"""The loader: epochs, state and threads around a graph's last node."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from numbers import Integral
+from threading import get_ident
+from typing import Any, Generic, NoReturn, Self
+
+import torch
+from torch.utils.data import get_worker_info
+from torchdata.nodes import BaseNode
+from typing_extensions import TypeVar
+
+from tokenloom.graphs.builder.assembly import Assembly, assemble
+from tokenloom.graphs.builder.first_records import check_first_records
+from tokenloom.graphs.builder.ranks import check_rank
+from tokenloom.graphs.model_check import check_model
+from tokenloom.graphs.plan.course import check_max_epochs
+from tokenloom.graphs.plan.report import plan_of
+from tokenloom.graphs.run.length import count_steps, known_steps
+from tokenloom.graphs.run.standing import Standing
+from tokenloom.graphs.run.stats import stats_of
+from tokenloom.graphs.state.resume import resumed
+from tokenloom.graphs.state.saved import write_state
+from tokenloom.nodes.core.causes import no_rows
+from tokenloom.nodes.core.ledger import Ledger
+from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.stream.layout import Budget, Layout
+from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.checks import check_item
+from tokenloom.schemas.errors import OptionError, SchemaError
+from tokenloom.schemas.options.chat import SftOptions
+from tokenloom.schemas.options.pretrain import PretrainOptions
+from tokenloom.schemas.position import Position
+
+BatchT = TypeVar("BatchT", default=Batch, covariant=True)
+_NO_BATCH: Any = object()
+
+
+class Loader(Generic[BatchT]):
+    """Yields batches. Each `iter()` of a finite loader is one epoch; an endless one goes on where it was.
+
+    Make one with a prebuilt graph or `graphs.build`. Its position is always that after the last batch handed out, so
+    `state_dict()` may be called at any instant, from a signal handler or from another thread too.
+    """
+
+    def __init__(self, assembly: Assembly) -> None:
+        self.blueprint, self.encoder, chains = assembly.blueprint, assembly.blueprint.encoder, assembly.chains
+        self.options, self.finite = chains.options, chains.epochs.finite
+        self.convert: Callable[[Batch], Any] | None = None
+        """Applied to each batch on its way out, as a preset does to give a paper's structure."""
+        self._at = Standing.at(assembly)
+        self._checked: Assembly | None = None
+        self._waits = self._waited = self._longest_wait = 0.0
+        self._busy_in: int | None = None
+        """The thread that is taking a step."""
+        self._running_in: int | None = None
+        """The process that holds its threads and open files."""
+        self._finalizer: weakref.finalize[Any, Any] | None = None
+        """Only while it runs. It holds the nodes, whose stored errors lead back here through their frames."""
+
+    @property
+    def assembly(self) -> Assembly:
+        return self._at.assembly
+
+    @property
+    def position(self) -> Position:
+        return self._at.position
+
+    @property
+    def budget(self) -> Budget:
+        return self._at.budget
+
+    @property
+    def layout(self) -> Layout:
+        return self._at.assembly.chains.layout
+
+    @property
+    def sources(self) -> Mapping[str, Source[Any]]:
+        return self._at.assembly.chains.sources
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or, between epochs, the next."""
+        at = self._at
+        return at.position.epoch - (at.phase == "ending")
+
+    def is_spent(self) -> bool:
+        return self._at.is_spent
+
+    def __iter__(self) -> Iterator[BatchT]:
+        self._end_pass()
+        return _Pass(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` that epoch. A loaded position wins in its own, and leaves earlier ones empty."""
+        if not isinstance(epoch, Integral) or epoch < 0:
+            raise OptionError(f"epoch={epoch!r} should be a whole number, 0 or more.")
+        if self.finite:
+            self._move_to(self._at.at_epoch(int(epoch)))
+
+    def start_of_pass(self) -> Position:
+        """Move to where a new `iter()` begins, which after a `break` is a finite loader's next epoch."""
+        if self._at.phase == "midway":
+            self.set_epoch(self.position.epoch + 1)
+        return self.position
+
+    @contextmanager
+    def ending_at(self, tokens: int) -> Iterator[None]:
+        """Lower `max_tokens` for a while, as for a run's short last step."""
+        budget = self.budget
+        try:
+            self._move_to(
+                self._at._replace(budget=replace(budget, max_tokens=min(tokens, budget.max_tokens or tokens)))
+            )
+            yield
+        finally:
+            self._move_to(self._at._replace(budget=budget))
+
+    def twin(self, **changes: Any) -> "Loader[BatchT]":
+        """Another loader of this graph, at its first batch, with which to look at the data without moving on."""
+        blueprint = replace(self.blueprint, options=replace(self.options, **changes))
+        return self._like_this(assemble(blueprint, kept=self.assembly.kept.known))
+
+    def first_batches(self) -> Iterator[BatchT]:
+        """For a trial, so the user's function hears of a bad record only when the run comes to it."""
+        on_error = (lambda error: None) if callable(self.options.on_error) else self.options.on_error
+        with self.twin(prefetch=0, workers=0, device=None, skip_steps=(), on_error=on_error) as twin:
+            yield from twin
+
+    def rewind(self) -> None:
+        """Go back to the first batch of the first epoch."""
+        self._move_to(Standing.at(self.assembly.following({}, {})))
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last batch handed out, for this rank's lanes."""
+        assembly, position, *_ = self._at
+        fingerprint, layout = assembly.fingerprint_of_run(with_cuts=True), assembly.chains.layout
+        about = fingerprint, assembly.kept.known, assembly.chains.geometry
+        return write_state(position, layout.lanes, *about, layout.global_batch, layout.rank)
+
+    def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
+        """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""
+        self._move_to(self._at)
+        self._move_to(Standing.at(*resumed(self.assembly, state_dict)))
+
+    def verify(self) -> None:
+        """Rebuild every cursor of a loaded position now, and raise a StateError if the data there has changed."""
+        self._move_to(self._at)
+        batcher = self.assembly.batcher
+        try:
+            batcher.start_at(self.position, self.budget)
+            with Ledger(self.assembly.chains.policy):
+                batcher.reset()
+                batcher.start_cursors()
+        finally:
+            self.close()
+
+    def check(self, model: torch.nn.Module, *, loss: bool = True) -> list[str]:
+        """Try the model on a few short rows in this layout, and raise an OptionError if it would train wrongly.
+
+        It gives the names of the checks that applied, of "ids", "positions", "isolation", "loss" and "side inputs".
+        With a loss of your own, pass `loss=False`. All ranks of a sharded model must call it.
+        """
+        return check_model(self.assembly, model, self.first_batches, loss=loss)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps without making their batches. All ranks must skip the same number."""
+        self._move_to(Standing(self.assembly, self.position, self.budget, "loaded"))
+        try:
+            self._busy_in = get_ident()
+            for _ in range(steps):
+                if self.is_spent():
+                    raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
+                self._at = self._take(self.assembly.batcher, self._at)[1]._replace(phase="loaded")
+        finally:
+            self._running_in = self._busy_in = None  # Before any call, at which Ctrl-C could arrive.
+            self.close()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts up to the last batch handed out, over this rank's lanes."""
+        assembly, position, *_ = self._at
+        stats = stats_of(position, assembly.fingerprint_of_run(with_cuts=False))
+        stats["wait_seconds"] = {"mean": self._waited / max(1, self._waits), "max": self._longest_wait}
+        if self.encoder:
+            stats |= {"engine": self.encoder.engine, "engine_reason": self.encoder.engine_reason}
+        return stats
+
+    def __len__(self) -> int:
+        """Steps in an epoch or, with `max_tokens` and no epochs, in the run, where known without reading the data."""
+        steps = known_steps(self.assembly.lane_maker, self.position)
+        if steps is None:
+            remedy = "count() reads the data and gives it" if self.finite else "it is endless without max_tokens"
+            raise TypeError(f"This loader has no known length: {remedy}.")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def count(self) -> int:
+        """Read everything, and give the steps in this epoch or, if endless, in one pass. The position stays."""
+        maker = self.assembly.lane_maker
+        return known_steps(maker, self.position) or count_steps(maker, self.position.epoch)
+
+    def plan(self) -> dict[str, Any]:
+        """What the whole run will read and cost on this many ranks, from a sample of the data. The position stays."""
+        check_first_records(self.blueprint, self.assembly.chains)
+        return plan_of(self.assembly.lane_maker)
+
+    def validation(self) -> dict[str, "Loader[BatchT]"]:
+        """For each source with a holdout, one pass over what this run holds out. Load a state before calling it."""
+        return {name: self._like_this(assembly) for name, assembly in self.assembly.held_out().items()}
+
+    def close(self) -> None:
+        """Stop all threads. The state stays, and iterating again starts new ones."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # In a signal handler, the step that it has interrupted still needs the threads. An exit stops them itself.
+        if self._busy_in != get_ident():
+            self._refuse_if_busy()
+            self._stop(patient=kind is None)
+
+    def __repr__(self) -> str:
+        return self.assembly.tree
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A loader cannot be pickled or copied: save its state_dict(), and make a loader in each process. "
+            "torch.distributed.checkpoint takes one only at the top level of its dict."
+        )
+
+    def _like_this(self, assembly: Assembly) -> "Loader[BatchT]":
+        other = Loader[BatchT](assembly)
+        other.convert = self.convert
+        return other
+
+    def _refuse_if_busy(self) -> None:
+        if self._busy_in is not None:
+            raise OptionError(
+                "This loader is in the middle of a step, for another thread or for the code that a signal has "
+                "interrupted. Meanwhile only state_dict() and stats() may be called. Use it from one thread."
+            )
+
+    def _stop(self, patient: bool) -> None:
+        self._running_in = None
+        self.assembly.stop(patient)
+        if self._finalizer:
+            self._finalizer.detach()
+
+    def _move_to(self, at: Standing) -> None:
+        self._refuse_if_busy()
+        self._stop(patient=True)
+        self._at = at
+
+    def _end_pass(self) -> None:
+        if self._at.phase == "ending":
+            self._at = self._at._replace(phase="start")
+
+    def _next_batch(self, reader: object, first_of_pass: bool) -> Any:
+        """Python runs signal handlers only at calls, so none may follow the line that moves the position on."""
+        if self._at.error is not None:
+            raise self._at.error
+        if self.finite and not first_of_pass and self._at.reader not in (None, reader):
+            raise OptionError("A newer iter() of this loader has left this one's epoch. Look with a second loader.")
+        if first_of_pass:
+            self.start_of_pass()
+        started, thread = time.perf_counter(), get_ident()
+        self._refuse_if_busy()
+        try:
+            self._busy_in = thread
+            at, result = self._past_skipped_steps(self._at), _NO_BATCH
+            if not at.is_spent:
+                batch, at = self._take(at.assembly.root, at)
+                result = self.convert(batch) if self.convert else batch
+                at = self._past_skipped_steps(at)  # At once, so that a pass knows its last batch.
+                waited = time.perf_counter() - started
+                self._waits, self._waited = self._waits + 1, self._waited + waited
+                self._longest_wait = max(self._longest_wait, waited)
+            self._at = at._replace(reader=reader)
+        except BaseException as error:
+            self._running_in = None  # Before any call, at which a second Ctrl-C could arrive.
+            # After Ctrl-C the position still stands, so iterating may go on.
+            if isinstance(error, Exception):
+                self._at = self._at._replace(error=error)
+            self._stop(patient=False)
+            raise
+        finally:
+            self._busy_in = None
+        return result
+
+    def _past_skipped_steps(self, at: Standing) -> Standing:
+        """Those of `skip_steps` that come next. If they pass an epoch's end, it counts as reached."""
+        while self.options.skipped(at.position.step, at.position.step + 1) and not at.is_spent:
+            after = self._take(at.assembly.root, at)[1]
+            at = after._replace(phase="ending") if at.phase == "ending" else after
+        return at
+
+    def _take(self, node: BaseNode[Any], at: Standing) -> tuple[Any, Standing]:
+        """The next item of the root or of the batcher, and where the loader stands once that is handed out."""
+        with Ledger(at.assembly.chains.policy) as ledger:
+            ledger.counts, item = at.position.counts, _NO_BATCH
+            while item is _NO_BATCH:
+                if self._running_in != os.getpid():
+                    self._start(node, at)
+                if (item := next(node, _NO_BATCH)) is _NO_BATCH:
+                    self._stop(patient=True)
+                    after = at.assembly.batcher.after_epoch()
+                    if not at.position.epoch_row:
+                        raise no_rows("The data", after.all_counts())
+                    # With drop_last and a larger batch, a loaded epoch may have no whole step left.
+                    at = at._replace(position=after)
+        after = item.after if node is at.assembly.batcher else _position_after(item, node)
+        at = at.after(after._replace(counts=ledger.counts))
+        if at.phase == "ending" or at.is_spent:
+            self._stop(patient=True)
+        return item, at
+
+    def _start(self, node: BaseNode[Any], at: Standing) -> None:
+        if get_worker_info():
+            raise OptionError(
+                "This loader runs in a DataLoader's worker. Each worker would give the same batches in every epoch, "
+                "and no state would know of them. Iterate the loader itself: it has workers and prefetch of its own."
+            )
+        if self._running_in is not None:
+            raise OptionError(
+                "This process was forked while the loader was running, and has neither its threads nor files of its "
+                "own. Make the loader in this process, or close() it before the fork."
+            )
+        self._stop(patient=True)  # Ctrl-C may have cut the last one short.
+        assembly = at.assembly
+        check_rank(self.options, self.layout)
+        if self._checked is not assembly:
+            check_first_records(self.blueprint, assembly.chains)
+            # The samples and the kept values are made here, so that no two threads make them.
+            sources = stats_of(at.position, assembly.fingerprint_of_run(with_cuts=True))["sources"]
+            assembly.kept.work_out()
+            epochs = {name: source["epochs"] for name, source in sources.items()}
+            check_max_epochs(assembly.lane_maker, at.position.tokens, epochs)
+            self._checked = assembly
+        assembly.batcher.start_at(at.position, at.budget)
+        self._running_in = os.getpid()
+        self._finalizer = weakref.finalize(self, assembly.stop, False)
+        node.reset()
+
+
+def _position_after(batch: Batch, root: BaseNode[Any]) -> Position:
+    if not isinstance(batch, Batch):
+        check_item(Batch, batch, root)
+    if not batch.info.after.lanes:
+        raise SchemaError("A step gave a batch a new `info`, which lacks the position. Pass on the one that it had.")
+    return batch.info.after
+
+
+def _fixed(name: str) -> property:
+    """Without it, Python would take `loader.batch_size = 4` for a new attribute."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise AttributeError(
+            f"{name} is fixed when a loader is made. Read it as loader.options.{name}. To change it, make another "
+            "loader, and load this one's state_dict()."
+        )
+
+    return property(refuse, refuse)
+
+
+for _option in {one.name for graph in (PretrainOptions, SftOptions) for one in fields(graph)}:
+    setattr(Loader, _option, _fixed(_option))
+
+
+class _Pass(Iterator[Any]):
+    """One `iter()`. Making it changes nothing, so a trainer may make one and drop it."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader, self._token, self._first, self._done = loader, object(), True, False
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._first and loader._at.phase == "behind":
+            self._done, loader._at = True, loader._at._replace(phase="loaded")
+        if self._done or loader.is_spent():
+            loader._end_pass()
+            raise StopIteration
+        batch = loader._next_batch(self._token, self._first)
+        self._first, self._done = False, loader._at.phase == "ending"
+        return next(self) if batch is _NO_BATCH else batch

@@ -1,0 +1,104 @@
+"""A step of a graph: a node that lacks only its source."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any
+
+from torchdata.nodes import BaseNode
+
+from tokenloom.nodes.core.declaration import Declaration
+from tokenloom.nodes.core.keywords import checked_call, keywords_of
+from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
+from tokenloom.schemas.options.parsing import unknown
+
+if TYPE_CHECKING:
+    from tokenloom.nodes.core.node import Node
+
+Offer = Mapping[str, Any]
+"""What the builder can supply, by name."""
+_NEEDS = {"reading", "rows_together", "weighs_tokens", "fingerprint", "source_fingerprint"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GraphStep:
+    """Make one with `Node.step(**keywords)`. The builder makes a node of it for each lane and source."""
+
+    node: "type[Node[Any]]"
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in sorted(self.keywords.keys() - self.parameters.keys()):
+            if not self.parameters:
+                raise OptionError(f"{self.name} takes no keywords, but its step has {name}.")
+            raise OptionError(unknown(f"keyword of {self.name}", name, self.parameters))
+
+    @property
+    def name(self) -> str:
+        return self.node.__name__
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return keywords_of(self.node)
+
+    @property
+    def takes(self) -> tuple[type, ...]:
+        return self.node.schemas_taken()
+
+    @property
+    def gives(self) -> type | None:
+        return self.node.gives
+
+    def declaration(self, offer: Offer) -> Declaration:
+        """It makes no node. A `seq_len` or a `pad_id` that the constructor gets needs no declaring."""
+        arguments = self._arguments(offer, needed=keywords_of(self.node, "declare"))
+        declared = self._declare(self._for_declaring(arguments, offer))
+        by_name = Form(seq_len=arguments.get("seq_len"), pad_id=arguments.get("pad_id"))
+        return replace(declared, form=by_name | declared.form)
+
+    def make(self, source: BaseNode[Any], offer: Offer) -> "Node[Any]":
+        arguments = self._arguments(offer, needed=self.parameters)
+        node = self.node(source, **arguments)  # type: ignore[call-arg]
+        self._refuse_undeclared(node, self._for_declaring(arguments, offer))
+        return node
+
+    def _declare(self, arguments: Mapping[str, Any]) -> Declaration:
+        return checked_call(self.node, self.node.declare, **arguments)
+
+    def _arguments(self, offer: Offer, needed: Collection[str]) -> dict[str, Any]:
+        """For each parameter its own keyword, or else what is on offer, or else its default."""
+        found = {name: one.default if offer.get(name) is None else offer[name] for name, one in self.parameters.items()}
+        found |= self.keywords
+        for name in (name for name in needed if found.get(name) is Parameter.empty):
+            if name in ("encoder", "tokenizer"):
+                raise OptionError(f"{self.name} needs a tokenizer. Pass a hub name, a folder or a loaded tokenizer.")
+            raise OptionError(f"{self.name} needs {name}. Write {self.name}.step({name}=...).")
+        return {name: value for name, value in found.items() if value is not Parameter.empty}
+
+    def _for_declaring(self, arguments: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
+        """Where a subclass leaves out a parameter of its base, that has its default."""
+        inherited = (one for base in reversed(self.node.__mro__[:-1]) for one in keywords_of(base).values())
+        defaults = {one.name: one.default for one in inherited if one.default is not Parameter.empty}
+        known = {**offer, **defaults, **arguments}
+        return {name: known.get(name) for name in keywords_of(self.node, "declare")}
+
+    def _refuse_undeclared(self, node: "Node[Any]", assumed: Mapping[str, Any]) -> None:
+        """The builder has acted on the declaration by now, so a node that needs something else would go wrong."""
+        for name in sorted(_NEEDS & {*dir(node)}):
+            raise OptionError(
+                f"{self.name} sets {name}, where the builder does not look. Return it in a nodes.Declaration from the "
+                "class method `declare` or, if it means something else, rename it."
+            )
+        for name in sorted(assumed.keys() & node.arguments.keys()):
+            value = node.arguments[name]
+            if value is assumed[name] or value == assumed[name]:
+                continue
+            if self._declare({**assumed, name: value}) != self._declare(assumed):
+                raise OptionError(
+                    f"{self.name} passes {name}={value!r:.80} to its base, where the builder cannot see it. Give its "
+                    f"constructor the parameter {name}, pass that on as it is, and write {self.name}.step({name}=...)."
+                )
+
+    def __repr__(self) -> str:
+        return f"{self.name}.step({', '.join(f'{name}={value!r}' for name, value in self.keywords.items())})"
