@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tokenloom.nodes.io.formats.array_pickles import unpickle_column
+from tokenloom.nodes.io.formats.pickles import unpickle_column
 from tokenloom.schemas import RecordError
 
 

@@ -11,7 +11,7 @@ from reading import read, read_skipping, source_of
 from writers import npy, write_bytes
 
 from tokenloom import graphs
-from tokenloom.nodes.io.formats.token_width import other_width
+from tokenloom.nodes.io.formats.token_header import other_width
 from tokenloom.nodes.io.formats.tokens import Tokens
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage.reading import Marks, Reading

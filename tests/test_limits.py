@@ -24,8 +24,8 @@ from writers import write_arrow, write_bytes, write_mds, write_megatron, write_p
 
 from tokenloom import graphs
 from tokenloom.nodes.io.formats import json_members
-from tokenloom.nodes.io.read import delimited
-from tokenloom.nodes.io.read.leases import kept_whole
+from tokenloom.nodes.io.read import lines as lines_module
+from tokenloom.nodes.io.read.mapped import kept_whole
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage.reading import Reading
@@ -107,14 +107,14 @@ def test_tiny_lines_resume_where_a_chunk_holds_more_than_are_cut_at_once(tmp_pat
     blocks, node = [block.values for block in make()], make()
     for _ in range(5):
         next(node)
-    monkeypatch.setattr(delimited, "_MOST_WAITING", 15)
+    monkeypatch.setattr(lines_module, "_MOST_WAITING", 15)
     (resumed := make()).reset(node.state_dict())
     assert [block.values for block in resumed] == blocks[5:]
     check_resume(make)
 
 
 def test_a_record_is_not_skipped_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_MOST_DISCARDED", 1 << 20)
+    monkeypatch.setattr(lines_module, "_MOST_DISCARDED", 1 << 20)
     with pytest.raises(FileError, match=r"a\.jsonl\.zst.*max_record_bytes=1,000.*not in sight"):
         read_skipping(write_bytes(tmp_path / "a.jsonl.zst", b"x" * (8 << 20)), max_record_bytes=1000)
 

@@ -123,7 +123,7 @@ def test_another_process_agrees_and_needs_no_datasets():
         "assert 'datasets' not in sys.modules"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert printed.strip().encode() == source_of(eval(records)).files[0].meta["rows"].content(range(1))
+    assert printed.strip().encode() == source_of(eval(records)).files[0].rows.content(range(1))
 
 
 def test_the_callers_records_stay_as_they_are():

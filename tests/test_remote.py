@@ -152,7 +152,7 @@ def test_one_rank_writes_a_copy_while_the_others_wait(root):
 
     copy = Copy(source_of(root / "parquet").files[0], "test", 10, write)
     with ThreadPoolExecutor(3) as ranks:
-        (path,) = set(ranks.map(lambda _: cached(copy, ReadOptions()), range(3)))
+        (path,) = set(ranks.map(lambda _: cached(copy, ReadOptions(), str), range(3)))
     assert (writes, os.path.getsize(path)) == ([3], 3)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from tokenloom.nodes.io.storage.places import Stores, store_of
 from tokenloom.nodes.io.storage.ranges import read_range
 from tokenloom.nodes.io.storage.split_names import TRAIN
 from tokenloom.nodes.io.storage.store import Store
-from tokenloom.nodes.io.storage.web import WebStore
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import FileError, IdleOptionError, OptionError, ReadError
 from tokenloom.schemas.files import MANIFEST, DataFile
@@ -48,7 +47,7 @@ def check_prepared(source: Source[Any], encoder: Encoder | None) -> None:
     split = source.options.dataset_split
     if split != TRAIN and all(one and one.options["dataset_split"] == split for one in found):
         for file in source.files:
-            file.meta.setdefault("split", split)  # Its records no longer say so themselves.
+            file.split = file.split or split  # Its records no longer say so themselves.
     if done and done[0]:
         source.options = replace(source.options, **done[0])
 
@@ -110,30 +109,31 @@ def prepared_of(source: Source[Any]) -> list[Prepared | None]:
     """One for each folder of its files. None stands for files that are not prepared."""
     stores: Stores = {}
     firsts = {(file.path.rpartition("/")[0], _is_part(file)): file for file in reversed(source.files)}
-    for (_, is_part), file in firsts.items():
-        if is_part and "prepared" not in file.meta:
-            store = stores.setdefault(id(file.fs), store_of(file.fs, file.path, source.options))
-            if isinstance(store, WebStore):
-                store.query = file.meta.get("query", "")
-            file.meta["prepared"] = next(_above(file, store), None)
-    return [file.meta.get("prepared") for file in firsts.values()]
+
+    def store_for(file: DataFile) -> Store:
+        store = stores.setdefault(id(file.fs), store_of(file.fs, file.path, source.options))
+        store.query = file.query
+        return store
+
+    return [file.learn(_above, store_for(file)) if is_part else None for (_, is_part), file in firsts.items()]
 
 
 def _is_part(file: DataFile) -> bool:
     return file.format in ("megatron", "arrow") and _PART.fullmatch(file.path.rpartition("/")[2]) is not None
 
 
-def _above(file: DataFile, store: Store) -> Iterator[Prepared]:
+def _above(file: DataFile, store: Store) -> Prepared | None:
     """There is one manifest, above the folders of the sources and their domains."""
     folder, below = file.path.rpartition("/")[0], ""
     while folder and not folder.endswith("/"):
-        if plan := store.remembered((folder, MANIFEST), partial(_plan_in, folder, file, store)):
+        if plan := store.remembered((folder, MANIFEST), partial(_plan_in, folder, store)):
             own = plan["sources"].get(below) or next(iter(plan["sources"].values()))
-            yield Prepared(store.url(folder), plan, plan["options"] | own["options"])
+            return Prepared(store.url(folder), plan, plan["options"] | own["options"])
         folder, _, below = folder.rpartition("/")
+    return None
 
 
-def _plan_in(folder: str, part: DataFile, store: Store) -> Any:
+def _plan_in(folder: str, store: Store) -> Any:
     path, entry = f"{folder}/{MANIFEST}", None
     try:
         entry = store.entry(path)
@@ -143,8 +143,7 @@ def _plan_in(folder: str, part: DataFile, store: Store) -> Any:
             raise
     if entry is None or entry.is_folder:
         return None
-    meta = {name: part.meta[name] for name in part.meta.keys() & {"query", "revision"}}
-    file = DataFile(part.fs, path, store.url(path), entry.size or 0, "json", stamp=entry.stamp, meta=meta)
+    file = store.file(path, entry, "json")
     try:
         return json.loads(read_range(file, 0, file.size, store.options))["plan"]
     except (ValueError, LookupError, TypeError):

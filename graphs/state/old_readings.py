@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tokenloom.nodes.io.formats.jsonl import holds_records_under_a_key
+from tokenloom.nodes.io.formats.json_file import keys_of_records
 from tokenloom.nodes.io.formats.megatron import MegatronTable
 from tokenloom.nodes.io.formats.token_delimiter import Delimiter, delimiter_of
 from tokenloom.nodes.io.formats.token_header import header_of
-from tokenloom.nodes.io.read.text_start import start_of
+from tokenloom.nodes.io.read.text import TextFile
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.files import DataFile
 
@@ -16,19 +16,15 @@ def has_other_records(source: Source[Any], file: DataFile, reading: int) -> bool
     if reading < 3 and file.format in ("bin", "npy") and (eos := source.reading.eos_id) is not None:
         is_flat = header_of(file, source.options).row_length is None
         return is_flat and delimiter_of(file, source.reading) != Delimiter(eos, False)
-    if reading < 3 and ("separator" in file.meta or _has_records_under_a_key(source, file)):
+    text = TextFile(file, source.reading)
+    if reading < 3 and (file.separator or (file.format in ("json", "jsonl") and keys_of_records(text))):
         return True
     if reading > 1:
         return False
     if file.format == "megatron":
         return MegatronTable(file, source.reading).by_sequence
     by_lines = file.format in ("jsonl", "csv", "tsv") or (file.format == "text" and source.options.text_unit != "file")
-    return by_lines and start_of(file, source.options).ends_lines_in_cr
-
-
-def _has_records_under_a_key(source: Source[Any], file: DataFile) -> bool:
-    is_one_value = file.format in ("json", "jsonl") and start_of(file, source.options).is_one_value
-    return is_one_value and holds_records_under_a_key(file, source.reading)
+    return by_lines and text.encoding.ends_lines_in_cr
 
 
 def may_have_skipped_rows(source: Source[Any], file: DataFile, reading: int) -> bool:

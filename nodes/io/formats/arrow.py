@@ -9,23 +9,16 @@ import pyarrow as pa
 
 from tokenloom.nodes.io.formats.arrow_headers import outline_of
 from tokenloom.nodes.io.formats.base import Shard
-from tokenloom.nodes.io.formats.columns import blaming, records_within
-from tokenloom.nodes.io.formats.indexed import Indexed, projection
-from tokenloom.nodes.io.formats.row_sizes import has_dictionary, row_sizes, rows_past
+from tokenloom.nodes.io.formats.columns import blaming, has_dictionary, records_within, row_sizes, rows_past
+from tokenloom.nodes.io.formats.indexed import projection
 from tokenloom.nodes.io.read.faults import check_shard_size, damaged
-from tokenloom.nodes.io.read.leases import kept_whole
-from tokenloom.nodes.io.read.mapped import is_direct, mapped, mapped_copy
+from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.ranges import pieces_of
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
 
 _END_OF_STREAM = b"\0\0\0\0"
-
-
-class Arrow(Indexed):
-    def table(self, file: DataFile, reading: Reading) -> "ArrowTable":
-        return ArrowTable(file, reading)
 
 
 class Batches:

@@ -2,7 +2,6 @@
 
 import json
 import struct
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,11 +31,8 @@ def outline_of(file: DataFile, options: ReadOptions) -> Outline | None:
     It is kept in the cache, since it costs a request for each batch.
     """
     copy = Copy(file, "outline", 0, lambda stream: stream.write(json.dumps(_walked(file, options)).encode()))
-    while True:
-        path = Path(cached(copy, options))
-        with suppress(FileNotFoundError):  # Another rank evicted it at once.
-            found = json.loads(path.read_bytes())
-            return Outline(*found) if found else None
+    found = json.loads(cached(copy, options, Path.read_bytes))
+    return Outline(*found) if found else None
 
 
 def _walked(file: DataFile, options: ReadOptions) -> Outline | None:

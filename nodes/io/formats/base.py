@@ -1,12 +1,13 @@
 """What every file format provides."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.io.read.blocks import Blocks, Record, in_blocks
+from tokenloom.nodes.io.read.content import HEAD_BYTES
 from tokenloom.nodes.io.read.read import Read
-from tokenloom.nodes.io.read.text_start import HEAD_BYTES
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
@@ -39,9 +40,20 @@ class Table(Protocol):
 
 
 class Format:
+    """A new one needs `records` alone. For speed it may make whole blocks in `stream`, and `cut` large files."""
+
+    unit = "line"
+    """What a position counts."""
     indexed = False
     """Whether its rows are best shuffled by index, through `table`, and not by streaming them into a window."""
     has_table = False
+
+    def __init__(self, *suffixes: str) -> None:
+        self.suffixes = suffixes
+
+    def records(self, file: DataFile, reading: Reading, cursor: Any) -> Iterator[Record]:
+        """The file's records after a cursor that it gave, or from the start for None."""
+        raise NotImplementedError
 
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:
         """The file in parts of about `split_bytes` that can be read alone. It may set the file's `unit` to suit."""
@@ -49,12 +61,13 @@ class Format:
 
     def stream(self, split: Split, reading: Reading) -> BaseNode[RawRecords]:
         """The split's records in order, in blocks of about `reading.block_bytes`, none of them empty."""
-        raise NotImplementedError
+        file = split.file
+        return Blocks(lambda cursor: in_blocks(file, self.records(file, reading, cursor), reading.block_bytes))
 
     def fetch_ahead(self, split: Split, reading: Reading) -> None:
         """Starts to download what `stream` reads first of a remote split."""
         file, start, stop = split
-        if start and not file.meta.keys() & {"start", "header"}:
+        if start and not file.answers:
             Read(file, reading.options, 0, HEAD_BYTES).fetch_ahead()
         Read(file, reading.options, max(0, start - 1), stop).fetch_ahead()
 

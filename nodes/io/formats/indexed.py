@@ -5,7 +5,7 @@ from functools import partial
 
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.io.formats.base import Format
+from tokenloom.nodes.io.formats.base import Format, Table
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks, rows_block
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
@@ -15,7 +15,15 @@ from tokenloom.schemas.items import RawRecords
 class Indexed(Format):
     """In a source that also holds other formats, it streams its table from first row to last."""
 
+    unit = "row"
     indexed = has_table = True
+
+    def __init__(self, table: Callable[[DataFile, Reading], Table], *suffixes: str) -> None:
+        super().__init__(*suffixes)
+        self._table = table
+
+    def table(self, file: DataFile, reading: Reading) -> Table:
+        return self._table(file, reading)
 
     def stream(self, split: Split, reading: Reading) -> BaseNode[RawRecords]:
         return Blocks(partial(self._blocks, split, reading))

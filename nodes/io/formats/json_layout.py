@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.formats.json_members import JsonText, Member, Span
@@ -22,31 +23,44 @@ _OF_A_MESSAGE = {"role", "from", "speaker"}
 _HOLDS_RECORDS = {"data", "dataset", "instances", "examples", "samples", "records", "rows", "items", "entries"}
 _A_WORD = re.compile(r"[^\W\d]{3,}([- ][^\W\d]+)*|(part|shard|chunk|batch|fold)[-_ ]?\d+")
 
-Layout = list[Span] | None
-"""The arrays and objects whose members are the records. None if the object itself is the record."""
+
+class Layout(NamedTuple):
+    spans: tuple[Span, ...] | None
+    """The arrays and objects whose members are the records. None if the object itself is the record."""
+    keys: tuple[str, ...]
+    """The keys that they lie under."""
+    split: str | None
+    """The one of those that was chosen as a split."""
 
 
 def layout_of(file: DataFile, reading: Reading) -> Layout:
-    if "layout" not in file.meta:
-        file.meta["layout"] = _Finder(file, reading).layout(None, 1)
-    layout: Layout = file.meta["layout"]
-    return layout
+    return file.learn(_layout_of, reading)
 
 
-def has_records_under_a_key(file: DataFile, reading: Reading) -> bool:
-    return any(span.is_nested for span in layout_of(file, reading) or ())
+def chosen_as(file: DataFile) -> str | None:
+    """The split that the file, or the key of its records, was chosen as. It reads nothing."""
+    layout = file.learnt(_layout_of)
+    return file.split if layout is None or layout.split is None else layout.split
+
+
+def _layout_of(file: DataFile, reading: Reading) -> Layout:
+    finder = _Finder(file, reading)
+    spans = finder.spans_in(None, 1)
+    return Layout(None if spans is None else tuple(spans), finder.keys, finder.split)
 
 
 class _Finder:
     def __init__(self, file: DataFile, reading: Reading) -> None:
-        self._file, self._options = file, reading.options
+        self._file, self._reading, self._options = file, reading, reading.options
         columns = getattr(reading.options, "columns", None) or {}
         self._needed = {*(reading.fields or ())}.difference(reading.optional)
         self._needed |= {name.partition(".")[0] for name in columns.values()}
         self._fault: FileError | None = None
+        self.keys: tuple[str, ...] = ()
+        self.split: str | None = None
 
-    def layout(self, inside: Span | None, depth: int) -> Layout:
-        text, members = JsonText(self._file, self._options), []
+    def spans_in(self, inside: Span | None, depth: int) -> list[Span] | None:
+        text, members = JsonText(self._file, self._reading), []
         span = inside or text.span
         if not span.is_object:
             return [span]
@@ -65,9 +79,9 @@ class _Finder:
             return None
         return [span] if 2 * sum(member.fields is not None for member in first) >= len(first) else None
 
-    def _under_keys(self, members: list[Member], depth: int) -> Layout:
+    def _under_keys(self, members: list[Member], depth: int) -> list[Span] | None:
         nested = {member.key: member for member in members if member.span}
-        if depth == 1 and (key := self._file.meta.get("key")):
+        if depth == 1 and (key := self._file.records_key):
             if key not in nested:
                 raise self._refusal(f"the card says that the records are under {key!r}", "Mend the card.")
             return self._spans(nested, [key], depth)
@@ -78,7 +92,7 @@ class _Finder:
         if _are_splits(nested, splits, is_record):
             return self._spans(nested, self._chosen([key for key in nested if key in {*splits, *found}]), depth)
         if wanted in nested and _is_list_of_records(nested[wanted]):
-            self._file.meta["split"] = wanted
+            self.split = wanted
             return self._spans(nested, [wanted], depth)
         is_plain = any(key.lower() in _HOLDS_RECORDS or key not in others for key in found)
         # One id among many may be a word by chance.
@@ -97,11 +111,11 @@ class _Finder:
     def _chosen(self, splits: list[str]) -> list[str]:
         file, wanted = self._file, self._options.dataset_split
         alike = [split for split in splits if is_of(split, wanted)]
-        if wanted not in splits and (len(alike) == 1 or ("split" in file.meta and len(splits) == 1)):
+        if wanted not in splits and (len(alike) == 1 or ((self.split or file.split) and len(splits) == 1)):
             chosen = alike or splits
         else:
             chosen = chosen_splits(splits, wanted, printable(file.url))
-        file.meta["split"] = chosen[0]
+        self.split = chosen[0]
         if others := [split for split in splits if split not in chosen]:
             told = printable(file.url), listed(chosen), listed(others)
             log.warning("Of %s, reading %s. Left out: %s. dataset_split chooses.", *told)
@@ -109,9 +123,9 @@ class _Finder:
 
     def _spans(self, nested: dict[str, Member], keys: Collection[str], depth: int) -> list[Span]:
         spans = []
-        self._file.meta.setdefault("keys", listed(keys))
+        self.keys = self.keys or tuple(keys)
         for span in filter(None, (nested[key].span for key in keys)):
-            if (inner := self.layout(span, depth + 1)) is None:
+            if (inner := self.spans_in(span, depth + 1)) is None:
                 problem = f"the object under {listed(keys)} is neither a list of records nor has them by id"
                 raise self._refusal(problem, "Write it as a list of objects, one for each record.")
             spans += inner
@@ -121,7 +135,7 @@ class _Finder:
         is_usual = member.key.lower() in _HOLDS_RECORDS
         if is_usual and member.span and member.span.is_object:
             with suppress(FileError):
-                return self.layout(member.span, depth + 1) is not None
+                return self.spans_in(member.span, depth + 1) is not None
         if is_usual or self._holds_whole_records(member):
             return member.is_empty or _is_list_of_records(member)
         # A transform may be written for the whole object.

@@ -1,18 +1,18 @@
 """Finding the members of a JSON array or object, so that each can be parsed, and be at fault, alone."""
 
 import json
-import math
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenloom.nodes.io.read.content import BOM, chunks_of, open_content, without_bom
+from tokenloom.nodes.io.read.content import chunks_of, opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
+from tokenloom.nodes.io.read.text import TextFile
+from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.options.common import MIB, ReadOptions
+from tokenloom.schemas.options.common import MIB
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _skip_value = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode
@@ -23,14 +23,12 @@ _ALWAYS_HELD = 64 * MIB
 """Only a value's end tells where the next starts. Up to this size one past max_record_bytes can still be skipped."""
 
 
-@dataclass
-class Span:
+class Span(NamedTuple):
     """An array or object in a file."""
 
     start: int
     is_object: bool
     is_nested: bool
-    stop: float = math.inf
 
 
 class Member(NamedTuple):
@@ -49,13 +47,11 @@ class JsonText:
     Places count from the end of any BOM.
     """
 
-    def __init__(self, file: DataFile, options: ReadOptions) -> None:
-        self._file, self._options = file, options
+    def __init__(self, file: DataFile, reading: Reading) -> None:
+        self._file, self._options = file, reading.options
         self._check_size(0 if file.compression else file.size)
-        self._content = open_content(file, options)
-        head = self._content.read(len(BOM))
-        self._text, self._base = without_bom(file, head).decode("latin-1"), 0
-        self._bom = len(head) - len(self._text)
+        self._first_byte = TextFile(file, reading).first_byte
+        self._open(0)
         opening, start = self._next(0)
         self.span = Span(start, opening == "{", False)
 
@@ -100,13 +96,17 @@ class JsonText:
                 at = self._expect(":", at) + 1
             yield key, self._next(at)[1]
             first = False
-        span.stop = self._end = found[1] + 1
+        self._end = found[1] + 1
         if not span.is_nested and (more := self._next(self._end))[0]:
             raise self._broken("more follows the closing bracket", more[1])
 
     def _seek(self, at: int) -> None:
         if not self._base <= at <= self._base + len(self._text):
-            self._content, self._text, self._base = open_content(self._file, self._options, self._bom + at), "", at
+            self._open(at)
+
+    def _open(self, at: int) -> None:
+        self._content = opened(chunks_of(self._file, self._options, self._first_byte + at))
+        self._text, self._base = "", at
 
     def _hold_more(self, start: int) -> bool:
         """Whether there was more. It lets go of what comes before `start`."""
@@ -116,7 +116,7 @@ class JsonText:
         if room <= 0:
             raise self._placed(of_the_file(record_too_large(limit)), start)
         self._text += self._content.read(min(room, max(held, _LEAST_READ))).decode("latin-1")
-        self._check_size(self._bom + start + len(self._text))
+        self._check_size(self._first_byte + start + len(self._text))
         return len(self._text) > held
 
     def _next(self, at: int) -> tuple[str, int]:
@@ -164,7 +164,7 @@ class JsonText:
 
     def _line_and_column(self, at: int) -> tuple[int, int]:
         """It reads the file again up to there."""
-        line, column, chunks = 1, 1, chunks_of(self._file, self._options, self._bom)
+        line, column, chunks = 1, 1, chunks_of(self._file, self._options, self._first_byte)
         while at and (chunk := next(chunks, None)):
             data = chunk.data[:at]
             line, at = line + data.count(b"\n"), at - len(data)

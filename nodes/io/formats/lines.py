@@ -5,32 +5,32 @@ from functools import cached_property
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.formats.base import Format, byte_ranges
-from tokenloom.nodes.io.read.content import text_chunks_of
 from tokenloom.nodes.io.read.lines import Lines
-from tokenloom.nodes.io.read.text_start import TextStart, start_of
+from tokenloom.nodes.io.read.text import TextFile
 from tokenloom.nodes.io.storage.ranges import read_range
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
-from tokenloom.schemas.options.common import GIB, MIB, ReadOptions
+from tokenloom.schemas.options.common import GIB, MIB
 
 
 class LineFormat(Format):
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:
         if not file.compression:
             # A reader that starts in the middle cannot know its line.
-            file.unit, file.line_at = "byte", _LineFinder(file, reading.options)
+            file.unit, file.line_at = "byte", _LineFinder(file, reading)
         return byte_ranges(file, split_bytes)
 
     def stream(self, split: Split, reading: Reading) -> BaseNode[RawRecords]:
-        return self.lines(split, reading, start_of(split.file, reading.options))
+        return lines_in(split, TextFile(split.file, reading))
 
-    def lines(self, split: Split, reading: Reading, known: TextStart) -> BaseNode[RawRecords]:
-        file, start, stop = split
-        end = None if file.compression else stop
-        # An open archive holds a chunk twice, and a mix has many open, each with small blocks.
-        size = max(2 * reading.block_bytes, 1 << 18)
-        return Lines(text_chunks_of(file, reading.options, max(start - 1, 0), end, known, size), reading, start, end)
+
+def lines_in(split: Split, text: TextFile) -> Lines:
+    file, start, stop = split
+    end = None if file.compression else stop
+    # An open archive holds a chunk twice, and a mix has many open, each with small blocks.
+    size = max(2 * text.reading.block_bytes, 1 << 18)
+    return Lines(text.chunks(max(start - 1, 0), end, size), text.reading, start, end)
 
 
 class _LineFinder:
@@ -39,8 +39,8 @@ class _LineFinder:
     _STRIDE, _AHEAD = 4 * MIB, 16 << 10
     _REACH = 2 * GIB
 
-    def __init__(self, file: DataFile, options: ReadOptions) -> None:
-        self._file, self._options = file, options
+    def __init__(self, file: DataFile, reading: Reading) -> None:
+        self._file, self._reading = file, reading
         self._line_at_stride = {0: 1}
         self._recent = 0, 1, b""
         """A byte, its line and what follows it, since bad records often come together."""
@@ -61,7 +61,7 @@ class _LineFinder:
 
     @cached_property
     def _end(self) -> bytes:
-        return b"\r" if start_of(self._file, self._options).ends_lines_in_cr else b"\n"
+        return b"\r" if TextFile(self._file, self._reading).encoding.ends_lines_in_cr else b"\n"
 
     def _read(self, start: int, stop: int) -> bytes:
-        return read_range(self._file, start, min(stop, self._file.size), self._options)
+        return read_range(self._file, start, min(stop, self._file.size), self._reading.options)

@@ -10,10 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.nodes.io.formats.base import Shard
-from tokenloom.nodes.io.formats.indexed import Indexed
 from tokenloom.nodes.io.read.faults import damaged, record_too_large
-from tokenloom.nodes.io.read.leases import kept_whole
-from tokenloom.nodes.io.read.mapped import is_direct, mapped, mapped_copy
+from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.places import store_of
 from tokenloom.nodes.io.storage.ranges import read_range, refuse_lfs_pointer
@@ -34,18 +32,14 @@ def index_of(lengths: NDArray[np.int64], dtype: np.dtype[Any]) -> bytes:
     return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(numbers)) + b"".join(map(np.ndarray.tobytes, columns))
 
 
-class Megatron(Indexed):
-    def table(self, file: DataFile, reading: Reading) -> "MegatronTable":
-        return MegatronTable(file, reading)
-
-
 class MegatronTable:
     """A row is a document. A remote .bin is downloaded in shards, each of the same number of documents."""
 
     columns = ("input_ids",)
 
     def __init__(self, file: DataFile, reading: Reading) -> None:
-        self._file, self._index, self._options = file, file.meta["index"], reading.options
+        assert file.index
+        self._file, self._index, self._options = file, file.index, reading.options
         refuse_lfs_pointer(file, self._options)
         header = read_range(self._index, 0, _HEADER.size, self._options).ljust(_HEADER.size, b"\0")
         magic, version, code, self._sequences, edges = _HEADER.unpack(header)

@@ -1,14 +1,14 @@
 """Data in memory, which is read by index where it lies."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom.nodes.io.formats.base import Shard
 from tokenloom.nodes.io.formats.columns import records_in
-from tokenloom.nodes.io.formats.indexed import Indexed, projection
+from tokenloom.nodes.io.formats.indexed import projection
 from tokenloom.nodes.io.formats.memory_content import arrow_content, record_content
 from tokenloom.nodes.io.records.json_text import without_surrogates
 from tokenloom.nodes.io.storage.reading import Reading
@@ -16,28 +16,12 @@ from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import offsets_of
 
 
-class Rows(Protocol):
-    """What the `meta` of such a file holds under "rows"."""
-
-    count: int
-    columns: Sequence[str]
-
-    def records(self, rows: Sequence[int], columns: list[str] | None) -> list[Any]: ...
-
-    def content(self, rows: range) -> bytes:
-        """Equal for equal values, however they are laid out."""
-
-
-class Memory(Indexed):
-    def table(self, file: DataFile, reading: Reading) -> "MemoryTable":
-        return MemoryTable(file, reading)
-
-
 class MemoryTable:
     direct = True
 
     def __init__(self, file: DataFile, reading: Reading) -> None:
-        self._rows: Rows = file.meta["rows"]
+        assert file.rows
+        self._rows = file.rows
         self.shards, self.columns = [Shard(self._rows.count, file.size)], self._rows.columns
         self._projection = projection(self.columns, reading)
 

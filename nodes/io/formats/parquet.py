@@ -14,11 +14,9 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.formats.arrow import Batches, write_batches
 from tokenloom.nodes.io.formats.base import Format, Shard
-from tokenloom.nodes.io.formats.columns import blaming, records_within
+from tokenloom.nodes.io.formats.columns import blaming, records_within, rows_past
 from tokenloom.nodes.io.formats.indexed import projection
-from tokenloom.nodes.io.formats.parquet_growth import rows_that_fit
-from tokenloom.nodes.io.formats.parquet_ranges import Ranges, check_entries, paths_in, range_of
-from tokenloom.nodes.io.formats.row_sizes import rows_past
+from tokenloom.nodes.io.formats.parquet_chunks import Ranges, check_entries, paths_in, range_of, rows_that_fit
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks, rows_block
 from tokenloom.nodes.io.read.faults import damaged, of_the_file, record_too_large
 from tokenloom.nodes.io.read.mapped import mapped, mapped_copy
@@ -38,6 +36,7 @@ _ALWAYS_DECODED = 64 * MIB
 
 
 class Parquet(Format):
+    unit = "row"
     has_table = True
 
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:

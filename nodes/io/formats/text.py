@@ -11,8 +11,8 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.node import Stage
 from tokenloom.nodes.io.formats.lines import LineFormat
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks, Record, in_blocks, without_faults
-from tokenloom.nodes.io.read.faults import not_utf8
-from tokenloom.nodes.io.read.numbered_lines import LONG_RECORD, NumberedLines
+from tokenloom.nodes.io.read.lines import LONG_RECORD, NumberedLines
+from tokenloom.nodes.io.read.text import TextFile, decode
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import DataFile, Split
@@ -28,11 +28,11 @@ class Text(LineFormat):
 
     def stream(self, split: Split, reading: Reading) -> BaseNode[RawRecords]:
         if reading.options.text_unit == "line":
-            return DecodeLines(super().stream(split, reading))
+            return _DecodeLines(super().stream(split, reading))
         return Blocks(partial(_blocks, split.file, reading))
 
 
-class DecodeLines(Stage[RawRecords, RawRecords]):
+class _DecodeLines(Stage[RawRecords, RawRecords]):
     takes = gives = RawRecords
 
     def next(self) -> RawRecords:
@@ -40,8 +40,8 @@ class DecodeLines(Stage[RawRecords, RawRecords]):
             lines = self.pull()
             stripped = list(map(bytes.rstrip, lines.values, repeat(b"\r\n")))
             try:
-                values: list[Any] = [{"text": text} for text in map(bytes.decode, stripped)]
-            except UnicodeDecodeError:
+                values: list[Any] = [{"text": text} for text in map(decode, stripped)]
+            except RecordError:
                 values = list(map(_record, stripped))
             if (block := without_faults(RawRecords(values, lines.origins, lines.sizes))).values:
                 return self.checked(block)
@@ -49,13 +49,13 @@ class DecodeLines(Stage[RawRecords, RawRecords]):
 
 def _record(data: bytes) -> dict[str, str] | RecordError:
     try:
-        return {"text": data.decode().replace("\r\n", "\n")}
-    except UnicodeDecodeError as error:
-        return not_utf8(error)
+        return {"text": decode(data).replace("\r\n", "\n")}
+    except RecordError as error:
+        return error
 
 
 def _blocks(file: DataFile, reading: Reading, cursor: list[int] | None) -> Iterator[BlockAndCursor]:
-    lines = NumberedLines(file, reading.options, cursor)
+    lines = NumberedLines(TextFile(file, reading), cursor)
     records = _paragraphs(lines) if reading.options.text_unit == "paragraph" else _whole(lines)
     return in_blocks(file, records, reading.block_bytes)
 

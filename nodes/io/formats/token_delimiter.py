@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.nodes.io.formats.token_header import GPT2_EOS, Header, header_of, start_of_content
+from tokenloom.nodes.io.formats.token_header import GPT2_EOS, Header, header_of
+from tokenloom.nodes.io.read.content import head_of
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.files import DataFile
@@ -31,10 +32,7 @@ def delimiter_of(file: DataFile, reading: Reading) -> Delimiter | None:
     if reading.eos_id is not None and reading.eos_id > np.iinfo(header.dtype).max:
         problem = f"ids of {header.dtype} cannot hold the EOS id {reading.eos_id}"
         raise OptionError(f"{file.url}: {problem}. Pass the tokenizer that made the file, and its token_dtype.")
-    if "delimiter" not in file.meta:
-        file.meta["delimiter"] = _look(file, header, reading)
-    known: Delimiter | None = file.meta["delimiter"]
-    return known
+    return file.learn(_look, reading)
 
 
 def is_cut_by_length(file: DataFile, reading: Reading) -> bool:
@@ -42,10 +40,11 @@ def is_cut_by_length(file: DataFile, reading: Reading) -> bool:
     return reading.eos_id is None or not (header_of(file, reading.options).row_length or delimiter_of(file, reading))
 
 
-def _look(file: DataFile, header: Header, reading: Reading) -> Delimiter | None:
+def _look(file: DataFile, reading: Reading) -> Delimiter | None:
+    header = header_of(file, reading.options)
     marks, width = reading.marks, header.dtype.itemsize
     for wanted in _LOOKS:
-        data = start_of_content(file, reading.options, header.size + wanted * width)[header.size :]
+        data = head_of(file, reading.options, header.size + wanted * width)[0][header.size :]
         ids = np.frombuffer(data, header.dtype, len(data) // width)
         is_last = len(ids) < wanted or wanted == _LOOKS[-1]
         if found := _among(ids, header, reading, 1 if is_last else _SURE):

@@ -13,9 +13,9 @@ from tokenloom.nodes.io.formats.base import Format, byte_ranges
 from tokenloom.nodes.io.formats.token_delimiter import Delimiter, delimiter_of
 from tokenloom.nodes.io.formats.token_header import Header, check_length, header_of
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks
-from tokenloom.nodes.io.read.content import chunks_of, open_content
-from tokenloom.nodes.io.read.delimited import Delimited
+from tokenloom.nodes.io.read.content import chunks_of, opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
+from tokenloom.nodes.io.read.lines import Delimited
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
@@ -24,6 +24,8 @@ from tokenloom.schemas.items import RawRecords
 
 class Tokens(Format):
     """A record is a row of a 2-D array, else a document by the file's delimiter, else `span` ids."""
+
+    unit = "token"
 
     def cut(self, file: DataFile, split_bytes: int, reading: Reading) -> list[Split]:
         return byte_ranges(file, split_bytes)
@@ -35,7 +37,7 @@ class Tokens(Format):
             delimiter = None  # It is raised again when a block is wanted, as any other damage is.
         if delimiter is None:
             return Blocks(partial(_equal_records, split, reading))
-        return ByDelimiter(split, reading, header_of(split.file, reading.options), delimiter)
+        return _ByDelimiter(split, reading, header_of(split.file, reading.options), delimiter)
 
 
 def _records_before(byte: int, header: Header, record_bytes: int) -> int:
@@ -50,7 +52,7 @@ def _block(file: DataFile, ids: NDArray[Any], edges: list[int], positions: list[
     )
 
 
-class ByDelimiter(Delimited):
+class _ByDelimiter(Delimited):
     remedy = "Pass the eos_id that ends this file's documents, or raise that option."
 
     def __init__(self, split: Split, reading: Reading, header: Header, delimiter: Delimiter) -> None:
@@ -89,9 +91,8 @@ def _equal_records(split: Split, reading: Reading, cursor: int | None) -> Iterat
         raise of_the_file(record_too_large(options.max_record_bytes)).at(file)
     first = _records_before(split.start, header, size) if cursor is None else cursor
     last = None if file.compression else _records_before(split.stop, header, size)
-    content = open_content(
-        file, options, header.size + first * size, None if last is None else header.size + last * size
-    )
+    stop = None if last is None else header.size + last * size
+    content = opened(chunks_of(file, options, header.size + first * size, stop))
     step = max(1, reading.block_bytes // size)
     for record in count(first, step) if last is None else range(first, last, step):
         wanted = size * (step if last is None else min(step, last - record))

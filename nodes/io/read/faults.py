@@ -24,11 +24,6 @@ def of_the_file(fault: RecordError) -> FileError:
     return FileError(fault.problem, fault.remedy, kind=fault.kind)
 
 
-def not_utf8(error: UnicodeDecodeError) -> RecordError:
-    problem = f"the text is not UTF-8 (byte 0x{error.object[error.start]:02x} at column {error.start + 1})"
-    return RecordError(problem, "Save the file as UTF-8.", kind="not_utf8")
-
-
 def check_shard_size(file: DataFile, size: int, options: ReadOptions) -> None:
     if size > options.max_shard_bytes:
         problem = f"a shard is larger than max_shard_bytes={options.max_shard_bytes:,} once decompressed"

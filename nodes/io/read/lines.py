@@ -1,18 +1,164 @@
-"""Splitting bytes into lines."""
+"""Splitting bytes into records at a delimiter: a block at a time, or line by line where a record spans several."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import BytesIO
 from itertools import accumulate, repeat
+from typing import cast
 
+from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.io.read.content import without_bom
-from tokenloom.nodes.io.read.delimited import Delimited
-from tokenloom.nodes.io.read.keywords import with_keywords
+from tokenloom.nodes.core.keywords import checks_keywords
+from tokenloom.nodes.core.ledger import reject
+from tokenloom.nodes.core.node import State
+from tokenloom.nodes.core.threads import stop_if_cancelled
+from tokenloom.nodes.core.window import Window
+from tokenloom.nodes.io.read.content import opened
+from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
+from tokenloom.nodes.io.read.read import with_keywords
+from tokenloom.nodes.io.read.text import TextFile, bom_size
 from tokenloom.nodes.io.storage.reading import Reading
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Chunk, RawRecords
+from tokenloom.schemas.options.common import MIB
+
+_MOST_DISCARDED = 512 * MIB
+"""How much further a record that is too large is followed, to skip it."""
+_MOST_WAITING = 4096
+"""Records that are cut ahead of their turn. As objects, tiny ones take thirty times their bytes in each open file."""
+
+LONG_RECORD = 16 << 10
+"""From this size on, a record is worth taking many lines at a time."""
+
+
+class Delimited(Window[Chunk, RawRecords]):
+    """A block ends with the record that fills it, wherever the chunks end.
+
+    It gives the records that start before `stop`. Its source starts at byte `first`. For the records of a later range,
+    that is one delimiter before the range, and it is told to `discard` the record that holds that place.
+    """
+
+    takes, gives = Chunk, RawRecords
+    # In shorter chunks than were saved, windows without a block may come first, and move the skip and the mark.
+    compared = ("check",)
+    delimiter: bytes
+    leads = False
+    """Whether the delimiter starts a record."""
+    remedy = "Raise that option."
+    """For a record past max_record_bytes."""
+
+    def __init__(self, source: BaseNode[Chunk], reading: Reading, first: int, discard: bool, stop: int | None) -> None:
+        self.mark = {"byte": first, "line": 1, "discard": discard}
+        super().__init__(source, reading.block_bytes)
+        self.limit, self._stop = reading.options.max_record_bytes, stop
+
+    def records(self, file: DataFile, data: bytes) -> tuple[RawRecords, int]:
+        """The records of a block that starts at the mark, and how many lines it has."""
+        raise NotImplementedError
+
+    def size(self, item: Chunk) -> int:
+        return len(item.data)
+
+    def more_follows(self) -> bool:
+        return self._stop is None or self.mark["byte"] < self._stop
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        # Chunks differ with the storage and the decompressor, so the saved window may have held more blocks than this.
+        while (beyond := self._served - len(self._outputs)) > 0 and self._fill():
+            self._served = beyond
+
+    def restore(self, state: State | None) -> State | None:
+        self._truncation: FileError | None = None
+        self._discarded = 0
+        return super().restore(state)
+
+    def pull(self) -> Chunk:
+        try:
+            chunk = super().pull()
+            # After a restore, the saved place may lie in a longer chunk than this.
+            while self._skip and not self.held and len(chunk.data) <= self._skip:
+                chunk = Chunk(chunk.data + super().pull().data, chunk.file)
+            return chunk
+        except FileError as error:
+            if error.kind != "truncated_archive":
+                raise
+            self._truncation = error  # It waits until the whole records before it are served.
+            raise StopIteration from None
+
+    def next(self) -> RawRecords:
+        try:
+            block = super().next()
+            cast(list[RawRecords | None], self._outputs)[self._served - 1] = None
+            return block
+        except StopIteration:
+            if self._truncation is None:
+                raise
+            error = self._truncation
+        except FileError as damage:
+            error = damage
+        if error.position is None and self.delimiter == b"\n" and self._stop is None:
+            held = b"".join(chunk.data for _, chunk, _ in self.held)
+            error.position = self.mark["line"] + held.count(b"\n", self._skip)
+        raise error
+
+    def cut(self, items: list[Chunk], skip: int, last: bool) -> tuple[list[RawRecords], int]:
+        file, width = items[0].file, len(self.delimiter)
+        data = b"".join([memoryview(items[0].data)[skip:], *(chunk.data for chunk in items[1:])])
+        # A record that a leading delimiter ends needs its last unit kept, for that delimiter to be seen as its end.
+        whole, used = max(0, len(data) - len(data) % width - width * (self.leads and not last)), 0
+        if self.mark["discard"]:
+            end = self._end_after(data, 0)
+            used = end or whole
+            self._advance(used, lines=1 if end else 0, discard=not end)
+            self._discarded = 0 if end else self._discarded + used
+            if self._discarded > max(_MOST_DISCARDED, self.limit):
+                raise of_the_file(record_too_large(self.limit, f"Its end is not in sight. {self.remedy}")).at(file)
+        blocks: list[RawRecords] = []
+        # No cut follows the last, so what that one left would be lost.
+        records, most = 0, math.inf if last else _MOST_WAITING
+        while used < len(data) and self.more_follows() and not self.mark["discard"] and records < most:
+            span = self.wanted if self._stop is None else min(self.wanted, self._stop - self.mark["byte"])
+            end = self._end_after(data, used + (span - 1) // width * width)
+            if not end and last:
+                end = self._last_end(data) if self._truncation else len(data)
+            # A record that is past the limit before it has ended is refused now, and the rest of it discarded.
+            endless = not (end or blocks) and whole - max(self._last_end(data), used) > self.limit
+            end = whole if endless else end
+            if end <= used:
+                break
+            block, lines = self.records(file, data[used:end])
+            if end - used > self.limit:
+                block = block.take([i for i in range(len(block.values)) if self._fits(block, i)])
+            self._advance(end - used, lines - endless, discard=endless)
+            blocks += [block] if block.values else []
+            used, records = end, records + len(block.values)
+        return blocks, used
+
+    def _end_after(self, data: bytes, at: int) -> int:
+        """Where the record that holds that place ends, or 0."""
+        width = len(self.delimiter)
+        at += width * self.leads
+        while (at := data.find(self.delimiter, at)) > 0 and at % width:
+            at += -at % width
+        return at + width * (not self.leads) if at >= 0 else 0
+
+    def _last_end(self, data: bytes) -> int:
+        width, end = len(self.delimiter), len(data)
+        while (at := data.rfind(self.delimiter, 0, end)) > 0 and at % width:
+            end = at - at % width + width
+        return at + width * (not self.leads) if at >= 0 else 0
+
+    def _fits(self, block: RawRecords, index: int) -> bool:
+        if block.sizes[index] > self.limit:
+            reject(record_too_large(self.limit, self.remedy).at(*block.origins[index]))
+        return block.sizes[index] <= self.limit
+
+    def _advance(self, size: int, lines: int, discard: bool) -> None:
+        self.mark = {"byte": self.mark["byte"] + size, "line": self.mark["line"] + lines, "discard": discard}
 
 
 class Lines(Delimited):
@@ -23,6 +169,7 @@ class Lines(Delimited):
 
     delimiter = b"\n"
 
+    @checks_keywords
     def __init__(
         self,
         source: BaseNode[Chunk],
@@ -30,11 +177,9 @@ class Lines(Delimited):
         start: int = 0,
         stop: int | None = None,
         *,
-        block_bytes: int | None = None,
+        block_bytes: PositiveInt | None = None,
         max_record_bytes: int | None = None,
     ) -> None:
-        if block_bytes is not None and block_bytes < 1:
-            raise OptionError(f"block_bytes={block_bytes} should be 1 or more.")
         reading = reading or Reading()
         options = with_keywords(reading.options, max_record_bytes=max_record_bytes)
         reading = replace(reading, options=options, block_bytes=block_bytes or reading.block_bytes)
@@ -46,8 +191,68 @@ class Lines(Delimited):
         first = self.mark[file.unit]
         positions = accumulate(sizes[:-1], initial=first) if file.unit == "byte" else range(first, first + len(lines))
         if self.mark["byte"] == 0:
-            lines[0] = without_bom(file, lines[0]) or b"\n"
+            lines[0] = lines[0][bom_size(file, lines[0]) :] or b"\n"
         block = RawRecords(lines, list(zip(repeat(file), positions)), sizes)
         if any(map(bytes.isspace, lines)):
             block = block.take([i for i, line in enumerate(lines) if not line.isspace()])
         return block, len(lines)
+
+
+class NumberedLines:
+    """Every line as bytes, blank ones too, for records that span several.
+
+    `byte` and `line` are those of the next one, and make the cursor. The reader expects to want no more after `stop`.
+    """
+
+    def __init__(self, text: TextFile, cursor: Sequence[int] | None = None, stop: int | None = None) -> None:
+        self._file, self._limit = text.file, text.options.max_record_bytes
+        self.byte, self.line = cursor or (0, 1)
+        self.start_record()
+        self.byte = self.byte or text.first_byte
+        self._content = opened(text.chunks(self.byte, stop))
+
+    @property
+    def cursor(self) -> list[int]:
+        return [self.byte, self.line]
+
+    @property
+    def record_size(self) -> int:
+        return self.byte - self._first_byte
+
+    def start_record(self) -> None:
+        """The lines from here on count toward one record's size."""
+        self._first_byte, self.first_line = self.byte, self.line
+
+    def __iter__(self) -> "NumberedLines":
+        return self
+
+    def __next__(self) -> bytes:
+        try:
+            data = self._content.readline(self._limit + 1)
+        except FileError as error:
+            raise error.at(self._file, self.line) from None
+        if not data:
+            raise StopIteration
+        return self._counted(data, 1)
+
+    def buffered(self, stop_in: Callable[[bytes], int]) -> bytes:
+        """The whole lines that are at hand, at once, so that an endless record is soon refused.
+
+        `stop_in` takes them, and gives a place in the first that must be left, or -1.
+        """
+        stop_if_cancelled()
+        try:
+            held = self._content.peek()
+        except FileError as error:
+            raise error.at(self._file, self.line) from None
+        whole = held[: held.rfind(b"\n") + 1]
+        stop = stop_in(whole)
+        data = self._content.read(len(whole) if stop < 0 else whole.rfind(b"\n", 0, stop) + 1)
+        return self._counted(data, data.count(b"\n"))
+
+    def _counted(self, data: bytes, lines: int) -> bytes:
+        self.byte, self.line = self.byte + len(data), self.line + lines
+        if self.record_size > self._limit:
+            # Nothing tells where such a record ends, so it cannot be skipped.
+            raise of_the_file(record_too_large(self._limit)).at(self._file, self.first_line)
+        return data

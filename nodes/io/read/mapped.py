@@ -1,25 +1,33 @@
 """Random access to a file's content through a memory map: of the file itself, or of its copy in the cache."""
 
+import hashlib
 import os
+import signal
+import sys
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 
+from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.io.read.codecs import CODECS
 from tokenloom.nodes.io.read.content import chunks_of
 from tokenloom.nodes.io.read.faults import check_shard_size, damaged
-from tokenloom.nodes.io.read.hashes import HashCheck
 from tokenloom.nodes.io.storage.cache import Copy, cached, mark_used
 from tokenloom.nodes.io.storage.ranges import is_local, read_range, refuse_lfs_pointer
 from tokenloom.nodes.io.storage.store import LocalStore, check_same
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions
+
+if sys.platform == "linux":
+    import fcntl
 
 T = TypeVar("T")
 Parse = Callable[[pa.Buffer], T]
@@ -27,6 +35,8 @@ Parse = Callable[[pa.Buffer], T]
 
 _MOST_MAPS = 4096
 _SWEEP_SECONDS = 1.0
+_OF_XXHASH = ("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32")
+_OF_HASHLIB = ("sha1", "sha256", *sorted(name for name in hashlib.algorithms_guaranteed if "shake" not in name))
 
 
 class _Maps:
@@ -84,19 +94,19 @@ def mapped_copy(copy: Copy, options: ReadOptions, parse: Parse[T]) -> T:
         value: T = held[1]
         return value
     check_shard_size(copy.file, copy.size, options)
-    while True:
-        path = cached(copy, options)
-        with suppress(FileNotFoundError):  # Another rank evicted it at once.
-            return _maps.add(key, path, parse)
+    return cached(copy, options, lambda path: _maps.add(key, str(path), parse))
 
 
 def _write_content(file: DataFile, options: ReadOptions, size: int | None, stream: BinaryIO) -> None:
-    check = HashCheck(file)
+    listed = file.shard.raw_data.hashes if file.shard else {}
+    name, check = _quickest_hash(file, listed) or ("", None)
     for data in _content(file, options, size):
         check_shard_size(file, stream.tell() + len(data), options)
-        check.update(data)
+        if check:
+            check.update(data)
         stream.write(data)
-    check.finish()
+    if check and check.hexdigest() != listed[name]:
+        raise damaged(file, f"its {name} hash is not the one in index.json")
 
 
 def _content(file: DataFile, options: ReadOptions, size: int | None) -> Iterator[bytes]:
@@ -109,3 +119,36 @@ def _content(file: DataFile, options: ReadOptions, size: int | None) -> Iterator
         yield pa.decompress(stored, size, "brotli" if file.compression == "br" else file.compression)
     except (ValueError, OSError) as error:
         raise damaged(file, error) from None
+
+
+@contextmanager
+def kept_whole(file: DataFile) -> Iterator[None]:
+    """To touch the map of a file that has shrunk kills the process.
+
+    So a writer waits until the end, and the next read notices its change. Linux grants that to a file's owner.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and is_direct(file):
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(file.path, os.O_RDONLY))
+                # A waiting writer is announced by a signal, and the default one would end the process.
+                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                stack.callback(_release, descriptor)
+        yield
+
+
+def _release(descriptor: int) -> None:
+    """Closing is not enough if the process has forked since."""
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+def _quickest_hash(file: DataFile, listed: dict[str, str]) -> tuple[str, Any] | None:
+    """Its name and a fresh hash object, of those that a dataset lists for the file's content."""
+    for name in (*(_OF_XXHASH if listed and find_spec("xxhash") else ()), *_OF_HASHLIB):
+        if name in listed:
+            return name, getattr(import_module("xxhash") if name in _OF_XXHASH else hashlib, name)()
+    if listed:
+        tell("hashes", f"The hashes of {file.url} are not checked. For those named xxh, run: pip install xxhash")
+    return None

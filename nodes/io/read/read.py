@@ -5,14 +5,13 @@ from typing import Any
 
 from tokenloom.nodes.core.node import Node, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
-from tokenloom.nodes.io.read.keywords import with_keywords
-from tokenloom.nodes.io.storage.listing import find_files
 from tokenloom.nodes.io.storage.ranges import fetch_ahead, is_local, read_range
 from tokenloom.nodes.io.storage.store import REMOTE_CHUNK
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Chunk
 from tokenloom.schemas.options.common import MIB, ReadOptions
+from tokenloom.schemas.options.parsing import parse_options, values_of
 
 _LOCAL_CHUNK = MIB // 4
 _FIRST_REMOTE_CHUNK = 3 * MIB // 4
@@ -65,10 +64,7 @@ class Read(FromOffset):
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
         )
-        files = [file] if isinstance(file, DataFile) else find_files(file, self._options)
-        if len(files) != 1:
-            raise OptionError(f"Read takes one file, but {file} holds {len(files)}. Use graphs.build for many.")
-        super().__init__(files[0], start)
+        super().__init__(file if isinstance(file, DataFile) else _file_at(file, self._options), start)
         self._is_local = is_local(self.file)
         # A little more than the range, since its last record usually runs past it.
         self._overrun = _MOST_OVERRUN
@@ -96,3 +92,18 @@ class Read(FromOffset):
         most = _LOCAL_CHUNK if self._is_local else _FIRST_REMOTE_CHUNK if at == self._start else REMOTE_CHUNK
         # Past the expected end, each chunk doubles what was read beyond it.
         return at + min(most, self._end - at if at < self._end else max(self._overrun, at - self._end))
+
+
+def _file_at(path: str | os.PathLike[str], options: ReadOptions) -> DataFile:
+    # Listing asks the formats for their suffixes, and they read through this module.
+    from tokenloom.nodes.io.storage.listing import find_files
+
+    if len(files := find_files(path, options)) != 1:
+        raise OptionError(f"Read takes one file, but {path} holds {len(files)}. Use graphs.build for many.")
+    return files[0]
+
+
+def with_keywords(options: ReadOptions, **keywords: Any) -> ReadOptions:
+    """The options with each keyword that is not None, checked as a graph's options are."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    return parse_options(type(options), values_of(options) | given) if given else options

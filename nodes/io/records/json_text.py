@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.nodes.core.ledger import count
-from tokenloom.nodes.io.read.faults import not_utf8
+from tokenloom.nodes.io.read.text import decode, without_bom
 from tokenloom.schemas.errors import RecordError
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -27,10 +27,9 @@ def check_depth(raw: bytes, limit: int) -> None:
 def parse_leniently(raw: bytes, max_depth: int) -> Any:
     """Accepts a BOM, NaN and Infinity, and turns each lone surrogate into U+FFFD."""
     check_depth(raw, max_depth)
+    text = decode(without_bom(raw))
     try:
-        value = json.loads(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise not_utf8(error) from None
+        value = json.loads(text)
     except ValueError as error:
         cause = (
             f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"

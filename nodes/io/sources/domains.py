@@ -31,7 +31,7 @@ def roots_of(data: Any, options: ReadOptions) -> list[str]:
 
 
 def exists(url: str, options: ReadOptions) -> bool:
-    store, path, _ = locate(url, options)
+    store, path = locate(url, options)
     return "*" not in path and store.entry(path) is not None
 
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.ledger import log
-from tokenloom.nodes.io.formats.memory import DatasetRows, ListRows, Rows, TableRows
+from tokenloom.nodes.io.formats.memory import DatasetRows, ListRows, TableRows
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.nodes.io.storage.split_names import chosen_splits, listed
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.files import DataFile, FileGroup
+from tokenloom.schemas.files import DataFile, FileGroup, RowsInMemory
 from tokenloom.schemas.memory import InMemory, is_instance
 from tokenloom.schemas.options.common import MIB, ReadOptions
 
@@ -42,14 +42,14 @@ def select_in_memory(data: InMemory, source: str, options: ReadOptions) -> Selec
     return Selection([_file_of(splits[name], urls[name], split=name) for name in chosen], groups, {"dataset_split"})
 
 
-def _file_of(value: Any, url: str, **meta: Any) -> DataFile:
+def _file_of(value: Any, url: str, split: str | None = None) -> DataFile:
     rows = _rows_of(value)
     digest, size = _measured(rows)
-    path, meta = f"data in memory with the digest {digest}", {"rows": rows, **meta}
-    return DataFile(fsspec.filesystem("file"), path, url, size, "memory", stamp=digest, unit="row", meta=meta)
+    fs, path = fsspec.filesystem("file"), f"data in memory with the digest {digest}"
+    return DataFile(fs, path, url, size, "memory", stamp=digest, unit="row", split=split, rows=rows)
 
 
-def _rows_of(value: Any) -> Rows:
+def _rows_of(value: Any) -> RowsInMemory:
     if isinstance(value, list):
         return ListRows(value)
     if isinstance(value, pa.Table | pa.RecordBatch):
@@ -62,7 +62,7 @@ def _rows_of(value: Any) -> Rows:
     return DatasetRows(value)
 
 
-def _measured(rows: Rows) -> tuple[str, int]:
+def _measured(rows: RowsInMemory) -> tuple[str, int]:
     """The content's digest and size. Of a large set, whose rows may lie on disk, a fixed sample stands for all."""
     seen = size = 0
     digest, step = sha256(repr((rows.count, list(rows.columns))).encode()), _BLOCK_ROWS

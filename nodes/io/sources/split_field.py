@@ -15,6 +15,7 @@ from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.formats.base import Table
+from tokenloom.nodes.io.formats.json_layout import chosen_as
 from tokenloom.nodes.io.records.columns import renamed
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.spread import spread_over
@@ -67,7 +68,7 @@ class SplitField:
 
     def is_chosen(self, file: DataFile) -> bool:
         """Whether the file is of the wanted split by a name or a card, so that its records need not say so."""
-        return "split" in file.meta or any(is_of(name, self._wanted) for name in _names_of(file))
+        return chosen_as(file) is not None or any(is_of(name, self._wanted) for name in _names_of(file))
 
     def kept(self, records: list[Any], origins: list[Place]) -> list[bool] | None:
         """None for all."""
@@ -89,7 +90,7 @@ class SplitField:
         """Whether their records tell of splits, by the field or by a key that they lie under."""
         sample = islice(self._sample(files), _FIRST_RECORDS)
         with uncounted(silent=True):
-            return any("split" in file.meta or (self.applies and split_of(record)) for record, file in sample)
+            return any(chosen_as(file) or (self.applies and split_of(record)) for record, file in sample)
 
     def refuse_if_none_is_left(self) -> None:
         if self._has_some:
@@ -103,7 +104,7 @@ class SplitField:
                         return
                     found.add(pair)
         file, choices = self._files[0], listed(sorted({split for split, _ in found if split}))
-        by_name = "Name the files themselves and pass" if "split" in file.meta else "Pass"
+        by_name = "Name the files themselves and pass" if chosen_as(file) else "Pass"
         raise OptionError(
             f"No record of the split {self._wanted!r} was found in source {file.source!r} ({printable(file.url)}"
             f'{" and others" if self._files[1:] else ""}): their field "split" has {choices}. {by_name} one of those '
@@ -201,9 +202,9 @@ class SplitField:
 
 def _names_of(file: DataFile) -> list[str]:
     """That of the split that it was chosen as. Or its own, its source's and, if just a split's word, its folder's."""
-    if "split" in file.meta:
-        return [file.meta["split"]]
-    *_, folder, name = f"/{file.meta.get('folder', file.path)}".split("/")
+    if (split := chosen_as(file)) is not None:
+        return [split]
+    *_, folder, name = f"/{file.folder or file.path}".split("/")
     return [name.partition(".")[0], file.source, *(word for word in chain(*WORDS_OF.values()) if word == folder)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
@@ -16,6 +16,8 @@ from tokenloom.nodes.io.storage.writing import DISK_FULL
 from tokenloom.schemas.errors import OptionError, ReadError, TokenloomError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions
+
+T = TypeVar("T")
 
 _ABANDONED_SECONDS = 3600
 _THIS_PROCESS = uuid4().hex
@@ -32,20 +34,22 @@ class Copy(NamedTuple):
     write: Callable[[BinaryIO], object]
 
 
-def cached(copy: Copy, options: ReadOptions) -> str:
-    """The copy's path. One rank writes it while the others wait. Any rank may evict it later, so open it soon."""
+def cached(copy: Copy, options: ReadOptions, read: Callable[[Path], T]) -> T:
+    """What `read` makes of the copy's path. One rank writes the copy while the others wait, and any may evict it."""
     file = copy.file
     # Where storage tells no version, an older copy of the same size could be of other content.
-    version = file.stamp or file.meta.get("revision") or _THIS_PROCESS
+    version = file.stamp or file.revision or _THIS_PROCESS
     key = sha256(repr((file.fs.protocol, file.path, file.size, version, copy.part)).encode()).hexdigest()[:32]
     path = _folder(options) / f"{key}.shard"
-    if not mark_used(str(path)):
-        with _naming_the_folder(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(path.with_suffix(".lock")):
-                if not path.exists():
-                    _write(copy, path, options)
-    return str(path)
+    while True:
+        if not mark_used(str(path)):
+            with _naming_the_folder(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with _locked(path.with_suffix(".lock")):
+                    if not path.exists():
+                        _write(copy, path, options)
+        with suppress(FileNotFoundError):  # Another rank evicted it at once.
+            return read(path)
 
 
 @contextmanager

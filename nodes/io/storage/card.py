@@ -132,9 +132,9 @@ def follow(config: Config, files: list[DataFile], options: ReadOptions, owner: s
         raise OptionError(
             printable(f'{about} sample_by. Pass text_unit="{unit}" or, to read them by lines, a pattern for its files.')
         )
-    noted = {"key": settings.get("field"), "separator": separator}
+    key = settings.get("field")
     for file in files:
-        file.meta |= {name: str(value) for name, value in noted.items() if value is not None}
+        file.records_key, file.separator = (None if one is None else str(one) for one in (key, separator))
 
 
 def matching(pattern: str, paths: Collection[str]) -> list[str]:

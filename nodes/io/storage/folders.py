@@ -1,24 +1,39 @@
 """Telling which files are data, where some describe others: MDS, saved `datasets` folders and Megatron pairs."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from tokenloom.nodes.io.storage.manifests import DatasetDict, MdsIndex, MdsShard, SavedDataset
+from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.storage.names import COMPRESSION_OF, kind_of, natural_order
 from tokenloom.nodes.io.storage.ranges import read_range
 from tokenloom.nodes.io.storage.split_names import chosen_splits
 from tokenloom.nodes.io.storage.store import Entry, Store
 from tokenloom.schemas.errors import FileError
-from tokenloom.schemas.files import DataFile, FileGroup
+from tokenloom.schemas.files import DataFile, FileGroup, Inside, MdsShard
 
 T = TypeVar("T")
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
-_UNITS = {"parquet": "row", "arrow": "row", "mds": "row", "megatron": "row", "bin": "token", "npy": "token"}
+
+
+class _MdsIndex(msgspec.Struct):
+    shards: list[MdsShard]
+
+
+class _ArrowFile(msgspec.Struct):
+    filename: Inside
+
+
+class _SavedDataset(msgspec.Struct):
+    files: list[_ArrowFile] = msgspec.field(name="_data_files")
+
+
+class _DatasetDict(msgspec.Struct):
+    splits: list[Inside]
 
 
 @dataclass
@@ -27,7 +42,6 @@ class Found:
 
     store: Store
     entries: dict[str, Entry]
-    meta: dict[str, Any]
     unlisted: list[str] = field(default_factory=list)
     """The folders that were not looked into."""
     others: list[str] = field(default_factory=list)
@@ -61,7 +75,7 @@ class Found:
     def _single(self, path: str) -> DataFile | None:
         stem, _, suffix = path.rpartition(".")
         if suffix in ("bin", "idx") and self._entry(f"{stem}.bin") and self._entry(f"{stem}.idx"):
-            return self.file(f"{stem}.bin", "megatron", index=self.file(f"{stem}.idx", "idx"))
+            return replace(self.file(f"{stem}.bin", "megatron"), index=self.file(f"{stem}.idx", "megatron"))
         if _MDS_SHARD.search(path):
             folder, _, name = path.rpartition("/")
             if name not in self._mds_shards(folder):
@@ -72,10 +86,10 @@ class Found:
         return self.file(path, format, compression) if format else None
 
     def _one_split(self, folder: str) -> list[DataFile] | None:
-        splits = self._manifest(f"{folder}/dataset_dict.json", DatasetDict).splits
+        splits = self._manifest(f"{folder}/dataset_dict.json", _DatasetDict).splits
         url = self.store.url(folder)
         chosen = chosen_splits(splits, self.store.options.dataset_split, url)
-        own = {split: self._listed_arrow(f"{folder}/{split}", folder, split=split) for split in chosen}
+        own = {split: self._listed_arrow(f"{folder}/{split}", folder, split) for split in chosen}
         groups = [FileGroup(url, None, split, True, [file.url for file in own[split]]) for split in chosen]
         for split in splits:
             inside = sorted(path for path in self.entries if path.startswith(f"{folder}/{split}/"))
@@ -88,11 +102,10 @@ class Found:
     def _saved(self, folder: str) -> list[DataFile] | None:
         return self._listed_arrow(folder, folder) if self._entry(f"{folder}/dataset_info.json") else None
 
-    def _listed_arrow(self, folder: str, saved_as: str, **meta: Any) -> list[DataFile]:
-        listed = self._manifest(f"{folder}/state.json", SavedDataset).files
-        return [
-            self.file(f"{folder}/{file.filename}", "arrow", folder=folder, saved_as=saved_as, **meta) for file in listed
-        ]
+    def _listed_arrow(self, folder: str, saved_as: str, split: str | None = None) -> list[DataFile]:
+        listed = self._manifest(f"{folder}/state.json", _SavedDataset).files
+        files = (self.file(f"{folder}/{file.filename}", "arrow") for file in listed)
+        return [replace(file, folder=folder, saved_as=saved_as, split=split) for file in files]
 
     def _mds(self, folder: str) -> list[DataFile] | None:
         if b'"shards"' not in read_range(self._index(folder), 0, 4096, self.store.options):
@@ -108,11 +121,11 @@ class Found:
 
     def _mds_shards(self, folder: str) -> dict[str, MdsShard]:
         def by_name() -> dict[str, MdsShard]:
-            shards = self._manifest(f"{folder}/index.json", MdsIndex).shards
+            shards = self._manifest(f"{folder}/index.json", _MdsIndex).shards
             return {name: shard for shard in shards for name in shard.names}
 
         self._taken.add(f"{folder}/index.json")
-        return self.store.remembered((folder, MdsIndex), by_name)
+        return self.store.remembered((folder, _MdsIndex), by_name)
 
     def _mds_shard(self, folder: str, shard: MdsShard) -> DataFile:
         """The decompressed file if it is there, as it may be beside the compressed one."""
@@ -122,9 +135,9 @@ class Found:
         named = None if is_plain else (shard.compression or "").partition(":")[0]
         path, compression = paths[0 if is_plain else 1], "gzip" if named == "gz" else named
         if shard.format == "mds":
-            return self.file(path, "mds", compression, shard=shard, folder=folder, hashes=shard.raw_data.hashes)
+            return replace(self.file(path, "mds", compression), folder=folder, shard=shard)
         if shard.format == "json" and compression in (None, *COMPRESSION_OF.values()):
-            return self.file(path, "jsonl", compression, folder=folder)
+            return replace(self.file(path, "jsonl", compression), folder=folder)
         problem = (
             f"mosaicml-streaming's shards of the format {shard.format!r:.40} ({named or 'plain':.40}) are not read"
         )
@@ -143,13 +156,11 @@ class Found:
         entry = self.entries.get(path)
         return entry if entry and entry.size is not None else self.store.entry(path)
 
-    def file(self, path: str, format: str, compression: str | None = None, **meta: Any) -> DataFile:
+    def file(self, path: str, format: str, compression: str | None = None) -> DataFile:
         entry = self._entry(path)
         self._taken.add(path)
-        file = DataFile(self.store.fs, path, self.store.url(path), 0, format, compression, meta=self.meta | meta)
+        file = self.store.file(path, entry or Entry(path, is_folder=False), format)
         if entry is None:
             raise FileError("the file is missing", "Download or write the dataset again.", kind="missing_file").at(file)
-        file.size, file.stamp, file.unit = entry.size or 0, entry.stamp, _UNITS.get(format, "line")
-        if not entry.seekable:
-            file.meta["seekable"] = False
+        file.compression, file.unit = compression, FORMATS[format].unit
         return file

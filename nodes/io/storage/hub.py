@@ -22,13 +22,16 @@ _FORM = 'Write it as "hf://datasets/org/name", as in the address of its page.'
 
 
 class HubStore(Store):
-    def located(self, path: str) -> tuple[str, dict[str, Any]]:
+    def located(self, path: str) -> str:
         """At the commit that its branch has now, so that a push during the run changes nothing."""
         if not (place := _PATH.fullmatch(path)):
             raise OptionError(f"{self.url(path)} names no repository with its namespace. {_FORM}")
         root = f"{place['kind']}s/{place['repo']}" if place["kind"] in ("dataset", "space") else place["repo"]
         commit = self.remembered((root, place["revision"]), lambda: self._commit(place))
-        return f"{root}@{commit}/{place['inside'] or ''}", {"revision": commit}
+        return f"{root}@{commit}/{place['inside'] or ''}"
+
+    def revision(self, path: str) -> str | None:
+        return path.partition("@")[2].partition("/")[0] or None
 
     def _commit(self, place: re.Match[str]) -> str:
         from huggingface_hub import errors

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.storage.folders import Found
-from tokenloom.nodes.io.storage.names import KNOWN, expand_braces, kind_of, natural_order
+from tokenloom.nodes.io.storage.names import expand_braces, kind_of, known_suffixes, natural_order
 from tokenloom.nodes.io.storage.one_split import config_of, one_split_of, tell_of_left_out
 from tokenloom.nodes.io.storage.places import Stores, locate
 from tokenloom.nodes.io.storage.ranges import is_local
@@ -37,7 +37,7 @@ def select_files(data: Any, options: ReadOptions, whole_folders: bool = False) -
     stores: Stores = {}
     places = [(*locate(os.fspath(url), options, stores), os.fspath(url)) for url in urls]
     names: dict[Store, list[str]] = defaultdict(list)
-    for store, path, _, _ in places:
+    for store, path, _ in places:
         names[store] += expand_braces(path)
     for store, own in names.items():
         store.expect(own)
@@ -49,19 +49,19 @@ def select_files(data: Any, options: ReadOptions, whole_folders: bool = False) -
             file.left_out = file not in read
     for file in selection.files:
         if not is_local(file):
-            file.meta["pieces"] = selection.pieces
+            file.pieces = selection.pieces
     return selection
 
 
-def _selection_at(store: Store, path: str, meta: dict[str, Any], url: str, whole_folders: bool) -> Selection:
+def _selection_at(store: Store, path: str, url: str, whole_folders: bool) -> Selection:
     names = expand_braces(path)
     if len(names) > 1 and store.entry(path):
         names = [path]
     named = {name: _named(store, name, url) for name in names}
     if (first := named[names[0]][0]).is_folder and first.path == path:
-        return _of_folder(store, path, meta, whole_folders)
+        return _of_folder(store, path, whole_folders)
     below = {name: [file for entry in entries for file in files_below(store, entry)] for name, entries in named.items()}
-    found = Found(store, {file.path: file for own in below.values() for file in own}, meta)
+    found = Found(store, {file.path: file for own in below.values() for file in own})
     files = _data_files(found, path)
     by_path = {file.path: file for file in files}
     # What a brace spells out is meant, so each of its names is judged alone.
@@ -76,14 +76,14 @@ def _selection_at(store: Store, path: str, meta: dict[str, Any], url: str, whole
     return selection
 
 
-def _of_folder(store: Store, path: str, meta: dict[str, Any], whole: bool) -> Selection:
+def _of_folder(store: Store, path: str, whole: bool) -> Selection:
     beside = {store.name(child.path) for child in store.children(path)}
-    config = config_of(Found(store, {}, meta), path, beside)
+    config = config_of(Found(store, {}), path, beside)
     # Each remote folder costs a request, and a dataset may have hundreds of configs.
     reach = config.reach if config and not (whole or isinstance(store, LocalStore)) else ["**"]
     entries = list(entries_toward(store, path, reach))
     unlisted = sorted((entry.path for entry in entries if entry.is_folder), key=natural_order)
-    found = Found(store, {entry.path: entry for entry in entries if not entry.is_folder}, meta, unlisted)
+    found = Found(store, {entry.path: entry for entry in entries if not entry.is_folder}, unlisted)
     files = _data_files(found, path)
     divided = one_split_of(found, path, beside, config, files)
     if None in (divided.groups[0].config, divided.groups[0].split):
@@ -97,9 +97,10 @@ def _data_files(found: Found, path: str) -> list[DataFile]:
     store, files = found.store, found.data_files()
     others = ", ".join(printable(store.name(other)) for other in found.others[:5])
     if not (files or found.unlisted):
+        known = known_suffixes()
         if found.others == [path]:
-            raise OptionError(f"The name of {store.url(path)} tells no format. {KNOWN}. Rename it, or link to it.")
-        raise OptionError(f"{store.url(path)} holds no data files (found: {others or 'nothing'}). {KNOWN}.")
+            raise OptionError(f"The name of {store.url(path)} tells no format. {known}. Rename it, or link to it.")
+        raise OptionError(f"{store.url(path)} holds no data files (found: {others or 'nothing'}). {known}.")
     if found.others:
         log.warning("Not read as data in %s: %d file(s), such as %s", store.url(path), len(found.others), others)
     return files

@@ -3,25 +3,9 @@
 import re
 from functools import lru_cache
 
-FORMAT_OF = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "json": "json",
-    "txt": "text",
-    "text": "text",
-    "csv": "csv",
-    "tsv": "tsv",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
-    "mds": "mds",
-    "bin": "bin",
-    "npy": "npy",
-}
+from tokenloom.nodes.io.formats import FORMATS
+
 COMPRESSION_OF = {"zst": "zstd", "zstd": "zstd", "gz": "gzip", "gzip": "gzip", "bz2": "bz2", "xz": "xz"}
-KNOWN = f"Known are .{', .'.join(FORMAT_OF)}, each of which may be followed by .{', .'.join(COMPRESSION_OF)}"
 
 _NUMBER = re.compile(r"([0-9]+)")
 _ABOUT_THE_DATA = re.compile(
@@ -29,6 +13,18 @@ _ABOUT_THE_DATA = re.compile(
     r"|_(common_)?metadata",
     re.IGNORECASE,
 )
+
+
+def format_of(suffix: str) -> str | None:
+    for name, format in FORMATS.items():
+        if suffix in format.suffixes:
+            return name
+    return None
+
+
+def known_suffixes() -> str:
+    suffixes = [suffix for format in FORMATS.values() for suffix in format.suffixes]
+    return f"Known are .{', .'.join(suffixes)}, each of which may be followed by .{', .'.join(COMPRESSION_OF)}"
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
@@ -39,7 +35,7 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
         suffixes.pop()
         if not suffixes or suffixes[-1].isdecimal():
             return "json", compression
-    return FORMAT_OF.get(suffixes[-1]) if suffixes else None, compression
+    return format_of(suffixes[-1]) if suffixes else None, compression
 
 
 def is_never_data(name: str, is_folder: bool) -> bool:

@@ -1,18 +1,28 @@
-"""Keeping one split of a folder that the user named, and saying what is left out."""
+"""Dividing a folder's files into splits, by its card or else their names; keeping one, and saying what is left out."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from tokenloom.nodes.core.ledger import log
-from tokenloom.nodes.io.storage.card import CARD_NAMES, Config, chosen_config, configs_in, follow
-from tokenloom.nodes.io.storage.divide import Division, Folder, divide
+from tokenloom.nodes.io.storage.card import CARD_NAMES, Config, chosen_config, configs_in, follow, matching
 from tokenloom.nodes.io.storage.folders import Found
 from tokenloom.nodes.io.storage.selection import Selection
+from tokenloom.nodes.io.storage.split_names import ALL, TRAIN, WORDS_OF, chosen_splits, listed, splits_by_name
+from tokenloom.nodes.io.storage.store import WILDCARD
 from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.files import MANIFEST, DataFile, FileGroup
+from tokenloom.schemas.options.common import ReadOptions
 
 _SAVED_SPLITS = "dataset_dict.json"
 """A saved DatasetDict has its own list of splits, and `Found` gives the files of the chosen one."""
+
+_NOT_BY_ITS_NAME = re.compile(r"(^|/)(config\.json$|__[^/]*/)")
+"""What `datasets` takes for data only where a card names it."""
+
+_Division = tuple[dict[str | None, list[str]], Sequence[str | None]]
+"""The paths by split, and the chosen splits. Where nothing tells of splits, all are under None."""
 
 
 def config_of(found: Found, path: str, beside: set[str]) -> Config | None:
@@ -30,18 +40,16 @@ def one_split_of(found: Found, path: str, beside: set[str], config: Config | Non
     options, url = found.store.options, found.store.url(path)
     by_path = {_below(path, file.path): file for file in files}
     with _offering_a_pattern(url):
-        division = _division(found, path, beside, config, by_path)
+        splits, chosen = _division(found, path, beside, config, by_path)
     config_name = config.name if config else None
-    splits = dict(division.splits)
-    kept = list(dict.fromkeys(name for split in division.chosen for name in splits[split]))
+    kept = list(dict.fromkeys(name for split in chosen for name in splits[split]))
     read = set(kept)
+    for split in filter(None, chosen):
+        for name in splits[split]:
+            by_path[name].split = split
     groups = [
-        FileGroup(url, config_name, split, True, [by_path[name].url for name in splits.pop(split)])
-        for split in division.chosen
+        FileGroup(url, config_name, split, True, [by_path[name].url for name in splits.pop(split)]) for split in chosen
     ]
-    for split in filter(None, division.chosen):
-        for name in division.splits[split]:
-            by_path[name].meta["split"] = split
     groups += [
         FileGroup(url, config_name, split, False, urls)
         for split, names in splits.items()
@@ -57,7 +65,7 @@ def one_split_of(found: Found, path: str, beside: set[str], config: Config | Non
     if config:
         follow(config, [by_path[name] for name in kept], options, url)
     used = {
-        "dataset_split": any(division.chosen),
+        "dataset_split": any(chosen),
         "dataset_config": config_name or options.dataset_config == "default",
     }
     return Selection([by_path[name] for name in kept], groups, {name for name in used if used[name]})
@@ -93,19 +101,61 @@ def _described(group: FileGroup) -> str:
 
 def _division(
     found: Found, path: str, beside: set[str], config: Config | None, by_path: dict[str, DataFile]
-) -> Division:
+) -> _Division:
     if _SAVED_SPLITS in beside:
-        return Division({None: list(by_path)}, [None])
-    options = found.store.options
-    if config:
-        return divide(Folder(found.store.url(path), by_path, config, MANIFEST in beside), options)
+        return {None: list(by_path)}, [None]
+    url, options = found.store.url(path), found.store.options
+    if config and config.patterns:
+        return _by_card(url, by_path, config, options)
     # Of a saved dataset, only the folder's name is its owner's choice.
     real = {
-        f"{_below(path, file.meta['saved_as'])}/{number}".lstrip("/") if "saved_as" in file.meta else name: name
+        name if config or file.saved_as is None else f"{_below(path, file.saved_as)}/{number}".lstrip("/"): name
         for number, (name, file) in enumerate(by_path.items())
     }
-    division = divide(Folder(found.store.url(path), real, None, MANIFEST in beside), options)
-    return division._replace(splits={split: [real[name] for name in own] for split, own in division.splits.items()})
+    inside = config.folder if config else ""
+    real = {told.removeprefix(inside): name for told, name in real.items() if told.startswith(inside)}
+    if not real:
+        raise _absent(url, inside)
+    splits, chosen = _by_names(url, list(real), MANIFEST in beside, options)
+    return {split: [real[name] for name in own] for split, own in splits.items()}, chosen
+
+
+def _by_card(url: str, files: Collection[str], config: Config, options: ReadOptions) -> _Division:
+    chosen = chosen_splits(config.patterns, options.dataset_split, f"The config {config.name!r} of {url}")
+    found = {
+        split: {pattern: matching(pattern, files) for pattern in patterns}
+        for split, patterns in config.patterns.items()
+    }
+    for split in chosen:
+        for pattern, paths in found[split].items():
+            if not paths and not (WILDCARD.search(pattern) and any(found[split].values())):
+                raise _absent(url, pattern)
+    return {split: list(dict.fromkeys(chain(*own.values()))) for split, own in found.items()}, chosen
+
+
+def _by_names(url: str, paths: list[str], is_prepared: bool, options: ReadOptions) -> _Division:
+    paths = [path for path in paths if not _NOT_BY_ITS_NAME.search(path)] or paths
+    splits = splits_by_name(paths)
+    in_none = set(paths).difference(*splits.values())
+    # A prepared mix has a folder for each source, whatever that is called.
+    if not splits or options.dataset_split == ALL or (in_none and is_prepared):
+        return {None: paths}, [None]
+    wanted, own_name = options.dataset_split, url.rpartition("/")[2]
+    first = next(iter(splits))
+    if wanted == TRAIN and len(splits) == 1 and not in_none and own_name in WORDS_OF.get(first, ()):
+        wanted = first  # To name the folder "val" is to choose that split.
+    advice = f"{len(in_none):,} file(s) are in none, such as {printable(min(in_none))}." if in_none else ""
+    (chosen,) = chosen_splits(splits, wanted, url, advice)
+    for other in splits.keys() - {chosen}:
+        if both := set(splits[chosen]).intersection(splits[other]):
+            problem = f"the name {printable(min(both))} puts a file in both the splits {listed([chosen, other])}"
+            raise OptionError(f"In {url}, {problem}. Rename it, or pass the folder that holds the splits.")
+    return dict(splits.items()), [chosen]
+
+
+def _absent(url: str, pattern: str) -> OptionError:
+    problem = f"The card of {url} names {printable(pattern)!r}, where there is no file of a known format"
+    return OptionError(f"{problem}. Download it, or choose another dataset_config or dataset_split.")
 
 
 def _below(folder: str, path: str) -> str:

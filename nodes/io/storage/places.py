@@ -44,8 +44,8 @@ def _with_our_requests(fs: Any, session_option: str, **more: Any) -> Any:
     return type(fs)(*fs.storage_args, **fs.storage_options | more | {session_option: session})
 
 
-def locate(url: str, options: ReadOptions, stores: Stores | None = None) -> tuple[Store, str, dict[str, Any]]:
-    """The store, the path in it, and what belongs in the `meta` of each file found there."""
+def locate(url: str, options: ReadOptions, stores: Stores | None = None) -> tuple[Store, str]:
+    """The store, and the path in it."""
     protocol = url.partition("://")[0]
     try:
         fs, path = fsspec.url_to_fs(url, **(options.storage_options or {}))
@@ -60,5 +60,4 @@ def locate(url: str, options: ReadOptions, stores: Stores | None = None) -> tupl
         # Each signed URL has its own query, which its store sends.
         query = path.partition("?")[2] if isinstance(store, WebStore) else ""
         store = stores.setdefault((type(store), id(store.fs), query), store)
-    path, meta = store.located(path)
-    return store, path.rstrip("/"), meta
+    return store, store.located(path).rstrip("/")

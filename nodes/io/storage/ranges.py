@@ -1,9 +1,9 @@
 """Reading a range of a file's bytes. No file stays open between reads."""
 
 import errno
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from tokenloom.nodes.io.storage.cache import Copy, cached
 from tokenloom.nodes.io.storage.hub import HubStore
@@ -37,11 +37,11 @@ def read_whole(fs: Any, path: str, limit: int, options: ReadOptions) -> bytes:
     store = store_of(fs, path, options)
     # To find one file, a HubStore would list its whole folder.
     store = Store(fs, options) if isinstance(store, HubStore) else store
-    path, meta = store.located(path)
+    path = store.located(path)
     entry = store.entry(path)
     if entry is None or entry.is_folder:
         raise FileNotFoundError(errno.ENOENT, "No such file", store.url(path))
-    file = DataFile(store.fs, path, store.url(path), entry.size or 0, "bytes", stamp=entry.stamp, meta=meta)
+    file = store.file(path, entry, "bytes")
     if file.size > limit:
         raise FileError(f"the file is larger than {limit:,} bytes", kind="too_large").at(file)
     return read_range(file, 0, file.size, options)
@@ -53,7 +53,7 @@ def refuse_lfs_pointer(file: DataFile, options: ReadOptions) -> None:
 
 def pieces_of(file: DataFile) -> Pieces | None:
     """None for a file that is not fetched ahead."""
-    return file.meta.get("pieces") if file.meta.get("seekable", True) else None
+    return cast(Pieces | None, file.pieces) if file.seekable else None
 
 
 def fetch_ahead(file: DataFile, start: int, stop: int, options: ReadOptions, *, if_room: bool = False) -> None:
@@ -72,14 +72,16 @@ def _read(file: DataFile, start: int, stop: int, options: ReadOptions, peek: boo
 
 def _fetch(file: DataFile, options: ReadOptions, start: int, stop: int) -> bytes:
     store = store_of(file.fs, file.path, options)
-    if file.meta.get("seekable", True) or start == 0:
+    if file.seekable or start == 0:
         parts: list[bytes] = []
         store.copy(file, start, stop, parts.append)
         return b"".join(parts)
     # A server that ignores Range would send all that comes before each read again.
     whole = Copy(file, "stored", file.size, lambda stream: store.copy(file, 0, file.size, stream.write))
-    while True:
-        path = cached(whole, options)
-        with suppress(FileNotFoundError), open(path, "rb") as stream:
+
+    def read(path: Path) -> bytes:
+        with path.open("rb") as stream:
             stream.seek(start)
             return stream.read(stop - start)
+
+    return cached(whole, options, read)

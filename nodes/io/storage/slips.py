@@ -4,7 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection
 
-from tokenloom.nodes.io.storage.names import FORMAT_OF
+from tokenloom.nodes.io.storage.names import format_of
 from tokenloom.nodes.io.storage.split_names import ALL, TRAIN, listed, loosened, splits_by_name
 from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.files import DataFile
@@ -19,7 +19,7 @@ def refuse_copies(files: list[DataFile], named: Collection[DataFile], reads_all:
     for file in (file for file in files if file.size):
         plain = file.url.rpartition(".")[0] if file.compression else file.url
         stem, _, suffix = plain.rpartition(".")
-        alike[stem if suffix.lower() in FORMAT_OF else plain].append(file)
+        alike[stem if format_of(suffix.lower()) else plain].append(file)
     for copies in (copies for copies in alike.values() if copies[1:]):
         urls, are_named = [printable(file.url) for file in copies], all(file in named for file in copies)
         if (twice := [url for url in urls if urls.count(url) > 1]) and not (are_named and reads_all):
@@ -51,7 +51,7 @@ def refuse_text_among_others(url: str, files: list[DataFile]) -> None:
 
 def refuse_several_splits(url: str, files: list[DataFile], are_chosen: bool = False) -> None:
     """For what a wildcard matched, and what the rules for a folder let through, such as Test.csv or testset.csv."""
-    paths = [file.meta.get("folder", file.path).strip("/") for file in files]
+    paths = [(file.folder or file.path).strip("/") for file in files]
     common = posixpath.commonpath(map(posixpath.dirname, paths))
     names = {loosened(path[len(common) :].lstrip("/")): file for path, file in zip(paths, files, strict=True)}
     splits = splits_by_name(sorted(names))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from fsspec import AbstractFileSystem
 
-from tokenloom.nodes.io.storage.failures import wait_asked_for
-from tokenloom.nodes.io.storage.retry import call, retried
+from tokenloom.nodes.io.storage.retry import call, retried, wait_asked_for
 from tokenloom.schemas.errors import ReadError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import MIB, ReadOptions
@@ -50,15 +49,27 @@ def check_same(file: DataFile, now: Entry | None) -> None:
 class Store:
     """Any fsspec file system. Its own `glob` and `find` pass over errors, which would lose files."""
 
+    query = ""
+    """Sent with each request but no part of a file's name, since that of a signed URL is secret and expires."""
+
     def __init__(self, fs: Any, options: ReadOptions) -> None:
         self.fs, self.options = fs, options
         self._known: dict[Any, Any] = {}
         self._listings: dict[str, dict[str, Entry]] = {}
         self._piece_bytes = REMOTE_CHUNK
 
-    def located(self, path: str) -> tuple[str, dict[str, Any]]:
-        """The path by which it knows what the user wrote, and what belongs in the `meta` of each file found there."""
-        return path, {}
+    def located(self, path: str) -> str:
+        """The path by which it knows what the user wrote."""
+        return path
+
+    def revision(self, path: str) -> str | None:
+        """The version that a located path names, if it can never change."""
+        return None
+
+    def file(self, path: str, entry: Entry, format: str) -> DataFile:
+        file = DataFile(self.fs, path, self.url(path), entry.size or 0, format, stamp=entry.stamp)
+        file.revision, file.query, file.seekable = self.revision(path), self.query, entry.seekable
+        return file
 
     def url(self, path: str) -> str:
         """How messages name a path."""
@@ -119,7 +130,7 @@ class Store:
         self._check(file)
 
     def _check(self, file: DataFile) -> None:
-        if "revision" not in file.meta:
+        if file.revision is None:
             check_same(file, self.current(file.path))
 
     def _piece(self, file: DataFile, start: int, stop: int) -> bytes:

@@ -14,13 +14,10 @@ from tokenloom.schemas.files import DataFile
 
 
 class WebStore(Store):
-    query = ""
-    """Sent with each request but no part of a file's name, since that of a signed URL is secret and expires."""
-
-    def located(self, path: str) -> tuple[str, dict[str, Any]]:
+    def located(self, path: str) -> str:
         path, mark, query = path.partition("?")
         self.query = mark + query
-        return path, {"query": self.query}
+        return path
 
     def url(self, path: str) -> str:
         return re.sub(r"//[^/]*@", "//", path, count=1)
@@ -57,7 +54,7 @@ class WebStore(Store):
         return [Entry(f"{folder}/{_readable(name.rstrip('/'))}", name.endswith("/")) for name in inside]
 
     def copy(self, file: DataFile, start: int, stop: int, write: Write) -> None:
-        self.query = file.meta.get("query", "")
+        self.query = file.query
         reached, received = start, 0
 
         async def download() -> None:

@@ -122,7 +122,7 @@ def _by_domain(folder: _Folder, by_subfolder: bool) -> tuple[str, dict[str, list
     Without a pattern or `domains`, each subfolder is a domain. A saved DatasetDict's split is not.
     """
     options, domains = folder.options, defaultdict(list)
-    store, path, _ = locate(options.data[0], options)
+    store, path = locate(options.data[0], options)
     given = path.split("/")
     levels = zip(given, *(file.path.split("/") for file in folder.files), strict=False)
     root = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]

@@ -39,7 +39,7 @@ class Root:
 
     @classmethod
     def at(cls, url: Any, options: ReadOptions) -> "Root":
-        store, folder, _ = locate(os.fspath(url), options)
+        store, folder = locate(os.fspath(url), options)
         return cls(store.fs, folder, options)
 
     @classmethod
