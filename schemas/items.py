@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, InstanceOf, NonNegativeInt, SkipValidation, model_validator
+from pydantic import ConfigDict, InstanceOf, NonNegativeInt, model_validator
 
 from tokenloom.schemas.checks import CHECK_INSTANCES, Flags, Ids, Offsets
 from tokenloom.schemas.errors import SchemaError
@@ -69,15 +69,13 @@ class RawRecords(Item):
     """A block of records as read: `bytes` of JSON, or the values of a format that needs no parsing."""
 
     values: InstanceOf[list[Any]]
-    origins: SkipValidation[Origins]
+    origins: InstanceOf[Origins]
     sizes: InstanceOf[list[int]]
     """Each record's bytes, which count toward the shuffle window."""
     epoch: NonNegativeInt = 0
 
     def __init__(self, values: list[Any], origins: Sequence[Place], sizes: list[int], epoch: int = 0) -> None:
-        self.values, self.sizes, self.epoch = values, sizes, epoch
-        # `in_blocks` fills an empty block in place, so that one keeps its list.
-        self.origins = Origins.from_pairs(origins) if origins else origins  # type: ignore[assignment]
+        self.values, self.origins, self.sizes, self.epoch = values, Origins.from_pairs(origins), sizes, epoch
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -85,7 +83,7 @@ class RawRecords(Item):
         return self
 
     def take(self, indices: Sequence[int]) -> "RawRecords":
-        values, origins, sizes = self.values, Origins.from_pairs(self.origins).take(indices), self.sizes
+        values, origins, sizes = self.values, self.origins.take(indices), self.sizes
         return RawRecords([values[i] for i in indices], origins, [sizes[i] for i in indices], self.epoch)
 
 

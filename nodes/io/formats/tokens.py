@@ -20,6 +20,7 @@ from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.origins import Origins
 
 
 class Tokens(Format):
@@ -47,7 +48,7 @@ def _records_before(byte: int, header: Header, record_bytes: int) -> int:
 def _block(file: DataFile, ids: NDArray[Any], edges: list[int], positions: list[int] | range) -> RawRecords:
     return RawRecords(
         [{"input_ids": ids[start:stop]} for start, stop in pairwise(edges)],
-        [(file, position) for position in positions],
+        Origins.of(file, positions),
         (np.diff(edges) * ids.itemsize).tolist(),
     )
 

@@ -10,6 +10,7 @@ from tokenloom.nodes.io.read.faults import out_of_memory
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.origins import Origins
 
 BlockAndCursor = tuple[RawRecords, Any]
 """Records, of which a bad one is a RecordError, and the cursor after them, which is JSON."""
@@ -62,33 +63,36 @@ def _is_good(block: RawRecords, index: int) -> bool:
 def rows_block(file: DataFile, first: int, values: list[Any], size: int) -> BlockAndCursor:
     """Consecutive rows of about `size` bytes each. The cursor is the next row."""
     stop = first + len(values)
-    return RawRecords(values, [(file, row) for row in range(first, stop)], [size] * len(values)), stop
+    return RawRecords(values, Origins.of(file, range(first, stop)), [size] * len(values)), stop
 
 
 def in_blocks(file: DataFile, records: Iterable[Record], block_bytes: int) -> Iterator[BlockAndCursor]:
     """The records before a damaged place are still given."""
-    block, held, cursor, damage = RawRecords([], [], []), 0, None, None
+    values: list[Any] = []
+    positions: list[int] = []
+    sizes: list[int] = []
+    held, cursor, damage = 0, None, None
     try:
         for value, position, size, cursor in records:
-            block.values.append(value)
-            block.origins.append((file, position))
-            block.sizes.append(size)
+            values.append(value)
+            positions.append(position)
+            sizes.append(size)
             held += size
             if held >= block_bytes:
-                yield _moved(block), cursor
+                yield _moved(file, values, positions, sizes), cursor
                 held = 0
     except Exception as error:  # At exit this clause still runs, when the module's own names may be gone.
         if not isinstance(error, FileError | MemoryError):
             raise
         damage = error if isinstance(error, FileError) else out_of_memory(file)
-    if block.values:
-        yield block, cursor
+    if values:
+        yield _moved(file, values, positions, sizes), cursor
     if damage:
         raise damage.at(file)
 
 
-def _moved(block: RawRecords) -> RawRecords:
-    """Leaves it empty, so that a file that waits for its next turn holds none of the records that it gave."""
-    moved = RawRecords(block.values, block.origins, block.sizes)
-    block.values, block.origins, block.sizes = [], [], []
+def _moved(file: DataFile, values: list[Any], positions: list[int], sizes: list[int]) -> RawRecords:
+    """Leaves the lists empty, so that a file that waits for its next turn holds none of the records that it gave."""
+    moved = RawRecords(values.copy(), Origins.of(file, positions), sizes.copy())
+    del values[:], positions[:], sizes[:]
     return moved

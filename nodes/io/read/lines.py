@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import BytesIO
-from itertools import accumulate, repeat
 from typing import cast
 
 from pydantic import PositiveInt
@@ -22,8 +21,9 @@ from tokenloom.nodes.io.read.text import TextFile, bom_size
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import Chunk, RawRecords
+from tokenloom.schemas.items import Chunk, RawRecords, offsets_of
 from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.origins import Origins
 
 _MOST_DISCARDED = 512 * MIB
 """How much further a record that is too large is followed, to skip it."""
@@ -189,10 +189,10 @@ class Lines(Delimited):
         lines = BytesIO(data).readlines()
         sizes = list(map(len, lines))
         first = self.mark[file.unit]
-        positions = accumulate(sizes[:-1], initial=first) if file.unit == "byte" else range(first, first + len(lines))
+        positions = first + offsets_of(sizes)[:-1] if file.unit == "byte" else range(first, first + len(lines))
         if self.mark["byte"] == 0:
             lines[0] = lines[0][bom_size(file, lines[0]) :] or b"\n"
-        block = RawRecords(lines, list(zip(repeat(file), positions)), sizes)
+        block = RawRecords(lines, Origins.of(file, positions), sizes)
         if any(map(bytes.isspace, lines)):
             block = block.take([i for i, line in enumerate(lines) if not line.isspace()])
         return block, len(lines)

@@ -56,7 +56,7 @@ class Waiting(NamedTuple):
         content = 0
         if bytes in kinds:
             content = crc32(holders[0] if form == _BYTES else b"".join(one for one in values if type(one) is bytes))
-        forms, origins = np.full(count, form, np.int8), Origins.from_pairs(block.origins)
+        forms, origins = np.full(count, form, np.int8), block.origins
         return cls(holders, forms, edges[:-1], edges[1:], sizes, origins, block.epoch, content)
 
     @classmethod

@@ -25,7 +25,6 @@ from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.options.common import Options
-from tokenloom.schemas.origins import Origins
 
 _SPLITS_AHEAD = 8
 _SAVED, _UNREAD = attrgetter("saved"), attrgetter("unread")
@@ -132,7 +131,7 @@ class Interleave(Node[RawRecords]):
         options, file = self.data.options, share.split.file
         if not options.holdout and options.subset == "train" and share.high - share.low == 1:
             return block
-        positions = Origins.from_pairs(block.origins).positions
+        positions = block.origins.positions
         held_out = self._holdout.holds(file, positions)
         if options.subset == "validation" and not held_out[0] and self._holdout.is_leading(file):
             raise StopIteration

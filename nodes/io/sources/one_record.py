@@ -21,7 +21,7 @@ def record_at(source: Source[Options], file: DataFile, position: int, epoch: int
     own = [split for split in source.splits if split.file is file]  # Cutting settles the file's unit.
     for split in [Split(file, position, position + 1)] if file.unit == "byte" else own:
         for block in FORMATS[file.format].stream(split, source.reading):
-            if at := np.flatnonzero(Origins.from_pairs(block.origins).positions == position).tolist():
+            if at := np.flatnonzero(block.origins.positions == position).tolist():
                 found = block.take(at[:1])
                 return IterableWrapper([RawRecords(found.values, found.origins, found.sizes, epoch)])
     return IterableWrapper([])

@@ -70,7 +70,7 @@ class SplitField:
         """Whether the file is of the wanted split by a name or a card, so that its records need not say so."""
         return chosen_as(file) is not None or any(is_of(name, self._wanted) for name in _names_of(file))
 
-    def kept(self, records: list[Any], origins: list[Place]) -> list[bool] | None:
+    def kept(self, records: list[Any], origins: Sequence[Place]) -> list[bool] | None:
         """None for all."""
         if not self.applies:
             return None
@@ -111,9 +111,9 @@ class SplitField:
             f'as dataset_split, or "{ALL}" to read every record, or to choose by a filter.'
         )
 
-    def kept_rows(self, places: list[Place]) -> list[bool] | None:
+    def kept_rows(self, places: Sequence[Place]) -> list[bool] | None:
         """As `kept`, for rows of tables, of which it reads the one column."""
-        slots = defaultdict(list)
+        places, slots = list(places), defaultdict(list)
         for slot, (file, _) in enumerate(places):
             slots[file].append(slot)
         records: list[Any] = [{}] * len(places)
@@ -224,6 +224,7 @@ class ChooseSplit(Map[Any, Any]):
         if kept is None:
             return item
         count("dropped/other_split", kept.count(False))
+        chosen = list(compress(range(len(kept)), kept))
         if isinstance(item, Places):
-            return Places(list(compress(origins, kept)), item.epoch)
-        return Records(list(compress(item.values, kept)), list(compress(origins, kept)), item.epoch)
+            return item.take(chosen)
+        return Records(list(compress(item.values, kept)), origins.take(chosen), item.epoch)
