@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from msgspec import Meta, Struct
 
@@ -50,6 +50,7 @@ class MdsShard(Struct):
         return [file.basename for file in (self.raw_data, self.zip_data) if file]
 
 
+@runtime_checkable  # Pydantic asks that of every class that an item's fields lead to.
 class RowsInMemory(Protocol):
     count: int
     columns: Sequence[str]
