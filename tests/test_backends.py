@@ -111,7 +111,7 @@ def test_every_request_is_retried(remote):
 @only("http", "hf", "s3")
 def test_a_wait_that_is_asked_for_has_a_limit_of_its_own(remote, monkeypatch, caplog):
     monkeypatch.setattr(retry, "pause", (waits := []).append)
-    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(waits), time=time.time))
     asked = [{"Retry-After": 7}, {"Retry-After": formatdate(time.time() + 100)}, {"RateLimit": '"api";r=0;t=200'}]
     remote.faults = iter([(429, headers) for headers in asked])
     url = f"{remote.base}/small/a.jsonl"

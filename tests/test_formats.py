@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 import zstandard
-from helpers import change_geometry, check_resume, sentences, take, tokenizer, unique_documents, write_jsonl
+from helpers import ROOT, change_geometry, check_resume, sentences, take, tokenizer, unique_documents, write_jsonl
 from reading import positions, read, read_skipping, source_of
 from writers import (
     COMPRESSORS,
@@ -25,6 +25,8 @@ from writers import (
 )
 
 from tokenloom import graphs
+from tokenloom.nodes.io.formats import FORMATS
+from tokenloom.nodes.io.read import text as text_module
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas import FileError
@@ -273,3 +275,32 @@ def test_stray_quotes_in_a_tsv_never_join_rows(tmp_path):
     path.write_text('id\ttext\n1\t"two\nlines"\n2\t"open\n3\tclose"\n')
     with pytest.raises(FileError, match=r"line 4: this is one row with a quoted value, or several"):
         take(graphs.pretrain(path, tokenizer=tokenizer(), seq_len=8, batch_size=1, on_error="skip"), 1)
+
+
+@pytest.mark.parametrize("name", ["a.ft", "a.FastText.gz"])
+def test_a_format_is_added_as_the_manual_says(tmp_path, monkeypatch, name):
+    passage, made = (ROOT / "docs" / "inputs.md").read_text("utf-8").partition("## Adding a format")[2], {}
+    exec(passage.partition("```python")[2].partition("```")[0], made)
+    monkeypatch.setitem(FORMATS, "fasttext", made["FastText"]("ft", "fasttext"))
+    lines = [f"__label__news {text}\r\n".encode() for text in TEXTS]
+    path = write_bytes(tmp_path / name, BOM + b"".join(lines) + b"\n__label__news \xff\n")
+    records, counts = read_skipping(tmp_path)
+    assert (records, sum(counts.values())) == ([{"label": "news", "text": text} for text in TEXTS], 1)
+    write_bytes(path, b"\n" + b"".join(lines))
+    assert positions(path) == [("line", number + 2) for number in range(len(lines))]
+    check_resume(lambda: graphs.pretrain(path, tokenizer=tokenizer(), seq_len=8, batch_size=2))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("a.csv", b"A title\n" + separated([{"id": 1, **record} for record in RECORDS], ";")), ("a.jsonl", CLEAN)],
+    ids=["csv", "jsonl"],
+)
+def test_the_start_of_a_file_is_looked_at_once(tmp_path, monkeypatch, name, data):
+    looks, head_of = [], text_module.head_of
+    monkeypatch.setattr(text_module, "head_of", lambda *given: looks.append(given) or head_of(*given))
+    source = source_of(write_bytes(tmp_path / name, data))
+    for _ in range(3):
+        blocks = FORMATS[source.files[0].format].stream(source.splits[0], source.reading)
+        assert sum(len(block.values) for block in blocks) == len(RECORDS)
+    assert len(looks) == 1
