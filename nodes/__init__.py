@@ -11,7 +11,6 @@ from tokenloom.nodes.io.read.read import Read
 from tokenloom.nodes.io.records.functions import Filter, Transform
 from tokenloom.nodes.io.records.parse import Parse
 from tokenloom.nodes.io.records.shuffle import Shuffle
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.nodes.steps.batch.each_row import EachRow
 from tokenloom.nodes.steps.batch.packed import LabelPacked
@@ -50,6 +49,7 @@ from tokenloom.nodes.tasks.mlm.leading_tokens import LeadingTokens
 from tokenloom.nodes.tasks.mlm.mask_tokens import MaskTokens
 from tokenloom.nodes.tasks.sliced.collate import PadSliced
 from tokenloom.nodes.tasks.sliced.rows import SliceChats, SliceTexts
+from tokenloom.schemas.reading import Reading
 
 __all__ = [
     "AddPassages",

@@ -7,8 +7,8 @@ from helpers import plain
 from tokenloom.nodes.core.ledger import Ledger, Policy
 from tokenloom.nodes.io.sources.records import records_of
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.reading import Reading
 
 
 def source_of(data, reading=None, block_bytes=None, **options):

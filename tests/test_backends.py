@@ -21,9 +21,9 @@ from tokenloom.nodes.io.read import read as read_node
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage import retry
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, OptionError, ReadError, StateError
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.reading import Reading
 from tokenloom.tools.prepare import prepare
 
 RECORDS = unique_documents(20)

@@ -15,8 +15,8 @@ from writers import COMPRESSORS, npy, write_arrow, write_bytes, write_mds, write
 from tokenloom import graphs
 from tokenloom.nodes.io.formats.pickles import unpickle
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, ReadError, RecordError
+from tokenloom.schemas.reading import Reading
 
 GOOD = b'{"text": "a"}\n'
 RECORDS = [{"text": f"record {number}"} for number in range(40)]

@@ -10,7 +10,7 @@ import pytest
 from helpers import change_geometry, check_resume, sentences, take, tokenizer, write_jsonl
 
 from tokenloom import graphs
-from tokenloom.graphs import lanes, sample
+from tokenloom.graphs.builder import lanes, sample
 from tokenloom.graphs.state.saved import read_header
 from tokenloom.schemas import OptionError
 
@@ -93,9 +93,12 @@ def test_a_state_brings_its_sizes(halves, monkeypatch):
     state, plan, expected = loader.state_dict(), loader.plan(), take(loader, 3)
     assert state["header"] != (start := make().state_dict()["header"])
     assert start == make(rank=1, world_size=2, batch_size=4).state_dict()["header"]
-    monkeypatch.delattr(lanes, "size_of")
-    (loader := make()).load_state_dict(state)
-    assert (take(loader, 3), loader.plan()) == (expected, plan)
+    with monkeypatch.context() as patch:
+        patch.delattr(lanes, "sample_of")
+        (loader := make()).load_state_dict(state)
+        assert take(loader, 3) == expected
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1 << 24)
+    assert loader.plan() == plan != make().plan()
 
 
 def test_files_of_unequal_density_are_seen_evenly(tmp_path, monkeypatch):

@@ -14,9 +14,9 @@ from tokenloom import graphs
 from tokenloom.nodes.io.formats.token_header import other_width
 from tokenloom.nodes.io.formats.tokens import Tokens
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Marks, Reading
 from tokenloom.schemas import OptionError
 from tokenloom.schemas.errors import IdleOptionError
+from tokenloom.schemas.reading import Boundaries, Reading
 
 CHANCE = np.random.default_rng(0)
 TEXT = np.frombuffer(" ".join(sentences(200)).encode(), np.uint8)
@@ -136,7 +136,7 @@ def test_a_file_without_the_eos_is_never_one_document(tmp_path):
     def file_of(*parts):
         return write_bytes(tmp_path / "a.npy", npy(np.concatenate(parts).astype("u2")))
 
-    reading, stream = Reading(eos_id=2, span=8, marks=Marks(bos_id=1)), np.arange(80_000) % 300 + 10
+    reading, stream = Reading(eos_id=2, span=8, boundaries=Boundaries(bos_id=1)), np.arange(80_000) % 300 + 10
     assert documents(file_of(*([1, *body] for body in BODIES)), reading) == [[1, *body] for body in BODIES]
     assert documents(file_of(*([1, *body, 2] for body in BODIES)), reading) == [[1, *body, 2] for body in BODIES]
     assert list(map(len, documents(file_of(stream, [2, 5]), reading))) == [80_001, 1]

@@ -28,8 +28,8 @@ from tokenloom import graphs
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.read import text as text_module
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas import FileError
+from tokenloom.schemas.reading import Reading
 
 RECORDS = [{"text": text} for text in [*sentences(20), 'a "quote", a\u2028break\x85 and; more']]
 LINES = [json.dumps(record, ensure_ascii=False).encode() for record in RECORDS]

@@ -17,7 +17,7 @@ from tokenloom.nodes.io.read import read as read_module
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.records import records_of
 from tokenloom.nodes.io.sources.shares import LaneId
-from tokenloom.nodes.io.storage.reading import Reading
+from tokenloom.schemas.reading import Reading
 
 EOS = 256  # Its bytes also occur across the border of two other ids.
 

@@ -20,7 +20,7 @@ from tokenloom.graphs import Loader
 from tokenloom.nodes.core import threads
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.steps.batch import prefetch as prefetching
-from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.errors import OptionError
 
 OWNERS_OF_THREADS = {"loader.py", "assembly.py", "prefetch.py", "workers.py", "background.py", "threads.py"}
 
@@ -112,7 +112,7 @@ def test_the_stream_goes_on_wherever_ctrl_c_arrives(make, prefetch):
 
 
 @pytest.mark.parametrize("change", ["geometry", "length", "rewind"])
-def test_a_load_that_is_cut_short_gives_one_whole_stream_or_is_refused(tmp_path, change):
+def test_a_load_that_is_cut_short_leaves_one_whole_stream(tmp_path, change):
     np.arange(2000, dtype="<u2").tofile(path := tmp_path / "a.bin")
 
     def make(**options):
@@ -130,20 +130,11 @@ def test_a_load_that_is_cut_short_gives_one_whole_stream_or_is_refused(tmp_path,
         take(old := make() if change == "geometry" else make(seq_len=16))
         state = old.state_dict()
     call(whole := make())
-    before, after, refusals = (make().state_dict(), take(make(), 3)), (whole.state_dict(), take(whole, 3)), 0
+    before, after = (make().state_dict(), take(make(), 3)), (whole.state_dict(), take(whole, 3))
     assert before[1] != after[1]
-    for loader in cut_short_everywhere(make, call):
-        try:
-            saved = loader.state_dict()
-        except StateError:
-            refusals += 1
-            for use in (lambda one: take(one, 1), Loader.verify, partial(Loader.skip, steps=1)):
-                with pytest.raises(StateError, match="cut short"):
-                    use(loader)
-            call(loader)
-            saved = loader.state_dict()
-        assert (saved, take(loader, 3)) in (before, after)
-    assert refusals
+    found = [(loader.state_dict(), take(loader, 3)) for loader in cut_short_everywhere(make, call)]
+    assert before in found
+    assert [one for one in found if one not in (before, after)] == []
 
 
 def test_a_skip_that_is_cut_short_goes_on_from_the_step_that_it_reached(make):
@@ -173,7 +164,7 @@ def test_a_second_ctrl_c_during_the_first_loses_no_batch(make):
     with make() as loader:
         next(batches := iter(loader))
         sys.settrace(interrupt_at("_stop"))
-        sys.setprofile(interrupt_at("_advance"))
+        sys.setprofile(interrupt_at("_position_after"))
         try:
             with pytest.raises(KeyboardInterrupt) as caught:
                 next(batches)
@@ -267,3 +258,73 @@ def test_a_signal_handler_that_outlasts_a_turn_does_not_hang_the_loader(make, mo
     finally:
         watchdog.cancel()
         signal.signal(signal.SIGINT, usual)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"skip_steps": [1]}], ids=str)
+def test_a_state_taken_at_any_instant_is_that_after_the_last_batch_handed_out(make, prefetch, options):
+    """As a signal handler would take it. A few of the steps end an epoch."""
+    loader, found, handed_out = make(prefetch=prefetch, **options), set(), 0
+    states = [loader.state_dict()]
+
+    def watch(frame, event, _):
+        if is_a_place(frame.f_code, event, {"loader.py", "standing.py", "batcher.py", "prefetch.py"}):
+            found.add((handed_out, *loader.state_dict().values()))
+
+    with loader:
+        for _ in range(2):
+            sys.setprofile(watch)
+            try:
+                for _ in loader:
+                    handed_out += 1
+                    states.append(loader.state_dict())
+            finally:
+                sys.setprofile(None)
+    assert loader.epoch == 2
+    assert found == {(number, *state.values()) for number, state in enumerate(states)}
+
+
+def test_a_handler_may_save_and_close_while_the_samples_are_taken(tmp_path):
+    def make(transform=dict):
+        mix = {name: write_jsonl(tmp_path / f"{name}.jsonl", unique_documents(9 * len(name))) for name in ("a", "bb")}
+        return graphs.pretrain(mix, seq_len=16, batch_size=2, transform=transform, workers=0, prefetch=0)
+
+    def signalling(record):
+        if not saved:
+            signal.raise_signal(signal.SIGUSR1)
+        return record
+
+    def handler(*_):
+        saved.append(loader.state_dict())
+        loader.close()
+
+    saved, loader, usual = [], make(signalling), signal.signal(signal.SIGUSR1, handler)
+    try:
+        loader.state_dict()
+        batches = take(loader, 3)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    (resumed := make()).load_state_dict(*saved)
+    assert take(resumed, 3) == batches == take(make(), 3)
+
+
+def test_a_second_thread_may_take_a_state_but_not_a_step(make):
+    def held_up(record):
+        is_inside.set()
+        may_go_on.wait()
+        return record
+
+    is_inside, may_go_on, batches = threading.Event(), threading.Event(), []
+    loader = make(transform=held_up)
+    first = threading.Thread(target=lambda: batches.extend(take(loader, 2)))
+    first.start()
+    try:
+        assert is_inside.wait(60)
+        assert loader.state_dict() == make().state_dict()
+        for use in (Loader.close, Loader.rewind, lambda loader: next(iter(loader)), partial(Loader.skip, steps=1)):
+            with pytest.raises(OptionError, match="in the middle of a step"):
+                use(loader)
+    finally:
+        may_go_on.set()
+        first.join()
+    assert batches == take(make(), 2)

@@ -10,8 +10,8 @@ from writers import write_bytes
 from tokenloom import graphs
 from tokenloom.nodes.io.formats import json_members
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, OptionError
+from tokenloom.schemas.reading import Reading
 
 TRAIN, TEST = ([{"question": f"{name}{n}", "answer": "é ]"} for n in range(3)] for name in ("Q", "T"))
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]

@@ -28,10 +28,10 @@ from tokenloom.nodes.io.read import lines as lines_module
 from tokenloom.nodes.io.read.mapped import kept_whole
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.tasks.focused import held
 from tokenloom.schemas.errors import FileError, ReadError, RecordError, StateError
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.reading import Reading
 
 IDS = [{"input_ids": [1]}, {"input_ids": [2] * 600}, {"input_ids": [3]}]
 TEXTS = [{"text": text} for text in sentences(40)]
@@ -247,7 +247,7 @@ def test_an_exit_with_open_readers_is_quiet(tmp_path):
     code = f"""
 import pathlib, weakref, pyarrow, reading
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
+from tokenloom.schemas.reading import Reading
 options = dict(reading=Reading(span=1), block_bytes=1, text_unit="paragraph", token_dtype="uint8")
 nodes = [Interleave(reading.source_of(path, **options)) for path in pathlib.Path({str(tmp_path)!r}).iterdir()]
 print(len([next(node) for node in nodes]))

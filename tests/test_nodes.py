@@ -10,8 +10,8 @@ from helpers import check_resume, plain, sentences, take, tokenizer, write_jsonl
 from tokenloom import graphs, nodes
 from tokenloom.nodes.core.keys import permuted
 from tokenloom.nodes.core.workers import InWorkers, Pool
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas import Documents, OptionError, SchemaError, StateError, Step
+from tokenloom.schemas.reading import Reading
 
 
 @pytest.fixture(scope="module")

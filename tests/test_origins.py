@@ -104,7 +104,7 @@ def test_a_change_of_the_same_size_in_the_saved_window_is_refused(tmp_path, chan
     records = [{"text": f"stone {number} " * 40} for number in range(6000)]
     path = write_jsonl(tmp_path / "a.jsonl", records)
     with make() as loader:
-        next(iter(loader))
+        loader.skip(9000)  # Up to its third block, the packer's checksum covers all that was served.
         state = loader.state_dict()
     records[changed]["text"] = records[changed]["text"].replace("stone", "maple", 1)
     write_jsonl(path, records)

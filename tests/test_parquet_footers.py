@@ -7,8 +7,8 @@ from pyarrow.parquet import encryption
 from reading import read
 from writers import write_parquet
 
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
+from tokenloom.schemas.reading import Reading
 
 RECORDS = [{"a": "one", "b": "two", "c": "three"}] * 4
 

@@ -14,7 +14,7 @@ from helpers import VECTORS, change_geometry, sentences, take, tokenizer, unique
 from writers import write_mds
 
 from tokenloom import graphs
-from tokenloom.graphs import sample
+from tokenloom.graphs.builder import sample
 from tokenloom.graphs.plan.course import sizes_of
 from tokenloom.schemas import DataError, FileError, RecordError
 from tokenloom.tools.cli import main

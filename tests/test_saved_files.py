@@ -11,8 +11,8 @@ from writers import write_arrow, write_bytes, write_mds, write_megatron, write_p
 
 from tokenloom import graphs
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas import FileError, RecordError
+from tokenloom.schemas.reading import Reading
 
 TEXT = Reading(fields=("text", "input_ids"))
 TEXTS = ["stone", "a, café"]

@@ -9,9 +9,10 @@ import pytest
 import torch
 from helpers import run_ranks, sentences, take, tokenizer, write_jsonl
 
-from tokenloom import graphs
+from tokenloom import graphs, nodes
 from tokenloom.nodes.io.read import read
 from tokenloom.schemas import StateError
+from tokenloom.tools.state import show
 
 
 @pytest.fixture
@@ -136,3 +137,26 @@ def test_a_fresh_state_reads_nothing_and_a_late_resume_no_more_than_an_early_one
 
     monkeypatch.setattr(read, "read_range", counted)
     assert 0 < cost_of_resuming(99) <= cost_of_resuming(1) < path.stat().st_size / 3
+
+
+class Counting(nodes.EachRow):
+    def fields_of(self, row):
+        nodes.count("rows_seen")
+        return row.fields
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 8])
+def test_what_is_counted_after_the_batcher_outlasts_resumes_on_any_ranks(make, lanes):
+    state, rows = None, 0
+    for world_size in (2, 2, 3, 1, 4):
+        loaders = [
+            make(steps=[Counting.step()], lanes=lanes, rank=rank, world_size=world_size, batch_size=2)
+            for rank in range(world_size)
+        ]
+        for loader in loaders:
+            if state:
+                loader.load_state_dict(state)
+            take(loader, 2)
+        state, rows = graphs.merge_states(loader.state_dict() for loader in loaders), rows + 4 * world_size
+        assert sum(loader.stats()["counts"]["rows_seen"] for loader in loaders) == rows
+        assert show(state)["counts"]["rows_seen"] == rows

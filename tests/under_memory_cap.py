@@ -20,8 +20,8 @@ from writers import write_arrow, write_bytes, write_mds, write_megatron, write_p
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.records import records_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import DataError, FileError, RecordError
+from tokenloom.schemas.reading import Reading
 
 MB = 1 << 20
 

@@ -14,11 +14,11 @@ from tokenloom.nodes.io.records.columns import ABSENT, value_at
 from tokenloom.nodes.io.sources.records import whole_records
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.sources.spread import spread_over
-from tokenloom.nodes.io.storage.reading import Marks, Reading
 from tokenloom.nodes.io.storage.split_names import SPLIT_FIELDS
 from tokenloom.schemas.errors import IdleOptionError, OptionError, printable
 from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.parsing import unknown
+from tokenloom.schemas.reading import Boundaries, Reading
 from tokenloom.schemas.records.fields import top_level
 
 _RECORDS_TRIED = 20_000
@@ -78,7 +78,7 @@ def reading_for(source: Source[Any], declared: Declared) -> Reading:
         main=None if reads_all else _union(one.fields if one.main is None else one.main for one in listed),
         optional=_union(one.optional for one in listed) or (),
         eos_id=next((one.eos_id for one in listed if one.eos_id is not None), None),
-        marks=next((one.marks for one in listed if one.marks != Marks()), Marks()),
+        boundaries=next((one.boundaries for one in listed if one.boundaries != Boundaries()), Boundaries()),
         span=next((one.span for one in listed if one.span), None),
     )
     if reading.fields is not None:

@@ -113,10 +113,9 @@ class Loader(Generic[BatchT]):
     def ending_at(self, tokens: int) -> Iterator[None]:
         """Lower `max_tokens` for a while, as for a run's short last step."""
         budget = self.budget
+        lower = replace(budget, max_tokens=min(tokens, budget.max_tokens or tokens))
         try:
-            self._move_to(
-                self._at._replace(budget=replace(budget, max_tokens=min(tokens, budget.max_tokens or tokens)))
-            )
+            self._move_to(self._at._replace(budget=lower))
             yield
         finally:
             self._move_to(self._at._replace(budget=budget))

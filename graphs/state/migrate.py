@@ -64,11 +64,8 @@ class EarlierLane(BaseModel):
         if header.version == 1:
             self._add_totals(header)
         turns = dict(_mix_in(self.chain))
-        cursors, row = (
-            {name: _cursor(one, number) for name, one in turns.pop("cursors", {}).items()},
-            turns.pop("row", 0),
-        )
-        marks = marks_of(without_mappers(self.chain))[:-1]
+        cursors = {name: _cursor(one, number) for name, one in turns.pop("cursors", {}).items()}
+        row, marks = turns.pop("row", 0), marks_of(without_mappers(self.chain))[:-1]
         totals = self.model_dump(include={"tokens", "counts"})
         return LaneEntry(cursors=cursors, row=row, turns=turns, marks=marks, tallies=self.tallies, **totals)
 

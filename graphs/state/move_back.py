@@ -91,7 +91,7 @@ class _Trial:
     def _is_in_doubt(self, point: Marks, windows: _Windows) -> bool:
         """Whether it counts on an order of records that no checksum vouches for, and that may be another by now."""
         served = [(node, mark) for node, mark in windows if mark["served"]]
-        if any(mark["check"] != node.wanted or "records" in mark for node, mark in served):
+        if any(mark["check"] != node.wanted for node, mark in served):
             return False
         reader, place, source = list(upstream(self._chain))[-1], point[-1] or {}, self._source
         if isinstance(reader, Indices):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 from pydantic import JsonValue
 
 from tokenloom.nodes.core.ledger import uncounted
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.form import Form
+from tokenloom.schemas.reading import Reading
 
 if TYPE_CHECKING:
     from tokenloom.nodes.core.step import GraphStep

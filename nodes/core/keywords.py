@@ -28,13 +28,14 @@ def keywords_of(node: type, method: str = "__init__") -> Mapping[str, Parameter]
 
 def checks_keywords(init: Init) -> Init:
     """Has Pydantic check a constructor's arguments by their annotations, and notes them in the node's `arguments`."""
-    form = signature(init)
+    parameters = list(signature(init).parameters.values())[1:]
+    defaults = {one.name: one.default for one in parameters if one.default is not Parameter.empty}
+    in_order = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
 
     @wraps(init)
     def noting(node: Any, /, *arguments: Any, **keywords: Any) -> None:
-        call = form.bind(node, *arguments, **keywords)
-        call.apply_defaults()
-        node.arguments = {**node.arguments, **dict(list(call.arguments.items())[2:])}
+        given = dict(zip(in_order[1:], arguments[1:], strict=False))
+        node.arguments = {**node.arguments, **defaults, **given, **keywords}
         init(node, *arguments, **keywords)
 
     @wraps(init)

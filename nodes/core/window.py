@@ -6,6 +6,7 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.digests import checksum_of_items
 from tokenloom.nodes.core.node import In, Out, Stage, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.schemas.errors import StateError
@@ -59,11 +60,7 @@ class Window(Stage[In, Out]):
 
     def checksum(self, items: list[In]) -> int:
         """A digest of a window's items, by which a restore notices other content."""
-        return 0
-
-    def checks(self, items: list[In]) -> State:
-        # A window of another size may gather the same items, and cut them elsewhere.
-        return {"check": self.checksum(items) + self.wanted}
+        return checksum_of_items(items)
 
     def more_follows(self) -> bool:
         """False ends the stream before the source's end."""
@@ -77,6 +74,8 @@ class Window(Stage[In, Out]):
         super().reset(initial_state)
         if initial_state and initial_state["served"]:
             compared = initial_state.keys() & self.compared
+            if initial_state.get("check") == self.wanted:  # It was saved without a checksum.
+                compared.remove("check")
             if not self._fill() or any(self._start[key] != initial_state[key] for key in compared):
                 raise changed_data()
             self._served = initial_state["served"]
@@ -126,7 +125,8 @@ class Window(Stage[In, Out]):
                 for end in {0, len(outputs) - 1}:
                     self.checked(outputs[end])
                 self._outputs, self._served, self._count, self._span = outputs, 0, len(outputs), span
-                self._start = start | self.checks(items)
+                # A window of another size may gather the same items, and cut them elsewhere.
+                self._start = start | {"check": self.checksum(items) + self.wanted}
                 return True
             wanted = self.wanted if used or last else wanted * 2
         return False

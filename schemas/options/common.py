@@ -27,11 +27,11 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 FREE = "free"
-"""Marks an option that does not shape the stream, so a state need not agree on it."""
+"""Boundaries an option that does not shape the stream, so a state need not agree on it."""
 PATH = "path"
-"""Marks an option that holds paths, which in a recipe are relative to its file."""
+"""Boundaries an option that holds paths, which in a recipe are relative to its file."""
 PER_SOURCE = "per source"
-"""Marks an option that a source of a mix may set for itself."""
+"""Boundaries an option that a source of a mix may set for itself."""
 
 ONE_PASS = {"repeat": False, "drop_last": False, "skip_steps": ()}
 """The changes by which any loader reads each record once."""

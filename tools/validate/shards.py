@@ -8,10 +8,10 @@ from typing import Any
 from tokenloom.graphs.builder.sources import entry_of
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.storage.listing import find_files
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.options.common import ReadOptions
 from tokenloom.schemas.options.parsing import parse_options
+from tokenloom.schemas.reading import Reading
 
 
 def damaged_shards(recipe: Mapping[str, Any]) -> Iterator[FileError]:

@@ -15,8 +15,8 @@ from tokenloom.nodes.io.read.faults import check_shard_size, damaged
 from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.ranges import pieces_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.reading import Reading
 
 _END_OF_STREAM = b"\0\0\0\0"
 

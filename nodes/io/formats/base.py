@@ -8,9 +8,9 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.io.read.blocks import Blocks, Record, in_blocks
 from tokenloom.nodes.io.read.content import HEAD_BYTES
 from tokenloom.nodes.io.read.read import Read
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.reading import Reading
 
 
 class Shard(NamedTuple):

@@ -7,9 +7,9 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.formats.base import Format, Table
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks, rows_block
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.reading import Reading
 
 
 class Indexed(Format):

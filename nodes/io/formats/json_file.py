@@ -17,12 +17,12 @@ from tokenloom.nodes.io.read.blocks import Blocks, Record, in_blocks
 from tokenloom.nodes.io.read.content import HEAD_BYTES, opened
 from tokenloom.nodes.io.read.faults import record_too_large
 from tokenloom.nodes.io.read.text import TextFile
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.split_names import listed
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.reading import Reading
 
 _RENAME = "Give it the suffix .json, or link to it by such a name."
 

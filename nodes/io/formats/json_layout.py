@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.io.formats.json_members import JsonText, Member, Span
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.split_names import ALL, WORDS_OF, chosen_splits, is_held_out, is_of, is_training, listed
 from tokenloom.schemas.errors import FileError, OptionError, printable
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.reading import Reading
 
 _MOST_MEMBERS, _IDS_TRIED, _DEEPEST = 256, 16, 3
 _CHATS = {"messages", "conversations", "conversation", "contents", "interactions", "dialogs", "segments"}

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tokenloom.nodes.io.read.content import chunks_of, opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
 from tokenloom.nodes.io.read.text import TextFile
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.reading import Reading
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _skip_value = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode

@@ -8,10 +8,10 @@ from tokenloom.nodes.io.formats.base import Format, byte_ranges
 from tokenloom.nodes.io.read.lines import Lines
 from tokenloom.nodes.io.read.text import TextFile
 from tokenloom.nodes.io.storage.ranges import read_range
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.options.common import GIB, MIB
+from tokenloom.schemas.reading import Reading
 
 
 class LineFormat(Format):

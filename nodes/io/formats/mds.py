@@ -15,9 +15,9 @@ from tokenloom.nodes.io.read.faults import damaged, record_too_large
 from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped
 from tokenloom.nodes.io.read.text import decode
 from tokenloom.nodes.io.records.json_text import parse_leniently
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.reading import Reading
 
 _SPAN = struct.Struct("<II")
 

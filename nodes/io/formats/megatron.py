@@ -15,9 +15,9 @@ from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.places import store_of
 from tokenloom.nodes.io.storage.ranges import read_range, refuse_lfs_pointer
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.reading import Reading
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"

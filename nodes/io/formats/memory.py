@@ -11,9 +11,9 @@ from tokenloom.nodes.io.formats.columns import records_in
 from tokenloom.nodes.io.formats.indexed import projection
 from tokenloom.nodes.io.formats.memory_content import arrow_content, record_content
 from tokenloom.nodes.io.records.json_text import without_surrogates
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.reading import Reading
 
 
 class MemoryTable:

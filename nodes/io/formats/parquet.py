@@ -22,13 +22,13 @@ from tokenloom.nodes.io.read.faults import damaged, of_the_file, record_too_larg
 from tokenloom.nodes.io.read.mapped import mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.ranges import fetch_ahead, is_local, pieces_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.split_names import SPLIT_FIELDS
 from tokenloom.nodes.io.storage.store import REMOTE_CHUNK
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.options.common import MIB
+from tokenloom.schemas.reading import Reading
 
 _GROUPS_AHEAD = 8
 _ALWAYS_DECODED = 64 * MIB

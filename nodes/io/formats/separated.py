@@ -14,9 +14,9 @@ from tokenloom.nodes.io.read.content import HEAD_BYTES
 from tokenloom.nodes.io.read.faults import of_the_file
 from tokenloom.nodes.io.read.lines import LONG_RECORD, NumberedLines
 from tokenloom.nodes.io.read.text import TextFile, decode
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.reading import Reading
 
 _QUOTING = "Put a value that holds a separator, a quote or a line break in quotes, and double its own quotes."
 

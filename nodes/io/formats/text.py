@@ -13,10 +13,10 @@ from tokenloom.nodes.io.formats.lines import LineFormat
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks, Record, in_blocks, without_faults
 from tokenloom.nodes.io.read.lines import LONG_RECORD, NumberedLines
 from tokenloom.nodes.io.read.text import TextFile, decode
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.reading import Reading
 
 _BLANK_LINE = re.compile(rb"\n[ \t\r\f\v]*+\n")
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tokenloom.nodes.io.formats.token_header import GPT2_EOS, Header, header_of
 from tokenloom.nodes.io.read.content import head_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.files import DataFile
+from tokenloom.schemas.reading import Reading
 
 _LOOKS = (1 << 13, 1 << 17, 1 << 21)
 """The ids that are looked at, until they tell. Few documents are longer than the last."""
@@ -42,7 +42,7 @@ def is_cut_by_length(file: DataFile, reading: Reading) -> bool:
 
 def _look(file: DataFile, reading: Reading) -> Delimiter | None:
     header = header_of(file, reading.options)
-    marks, width = reading.marks, header.dtype.itemsize
+    boundaries, width = reading.boundaries, header.dtype.itemsize
     for wanted in _LOOKS:
         data = head_of(file, reading.options, header.size + wanted * width)[0][header.size :]
         ids = np.frombuffer(data, header.dtype, len(data) // width)
@@ -53,14 +53,14 @@ def _look(file: DataFile, reading: Reading) -> Delimiter | None:
             break
     if reading.eos_id is None:
         return None
-    if marks.are_added and len(ids) <= _LONG_DOCUMENT:
+    if boundaries.are_added and len(ids) <= _LONG_DOCUMENT:
         return Delimiter(reading.eos_id, leads=False)  # The file is one document, which is yet to get its ends.
     problem = f"{file.url}: the EOS id {reading.eos_id} is not among the first {len(ids):,} ids"
-    others = Counter(ids[np.isin(ids, marks.special)].tolist()).most_common(1)
+    others = Counter(ids[np.isin(ids, boundaries.special)].tolist()).most_common(1)
     for other in (other for other, times in others if times > 1 and len(ids) > reading.record_tokens):
         remedy = f"If it ends the documents, pass eos_id={other}. To read whole rows, leave the tokenizer out."
         raise OptionError(f"{problem}, but the special id {other} is. {remedy}")
-    if marks.are_added:
+    if boundaries.are_added:
         remedy = "Pass the eos_id that ends them, or leave out add_bos and add_eos to read whole rows."
         raise OptionError(f"{problem}, so there are no documents to add to. {remedy}")
     return None
@@ -76,7 +76,7 @@ def _among(ids: NDArray[Any], header: Header, reading: Reading, enough: int) -> 
             leads = header.first_id != GPT2_EOS
             if found > _SURE * ends or (leads and header.first_id == reading.eos_id):
                 return Delimiter(header.first_id, leads)
-    bos_id = reading.marks.bos_id
+    bos_id = reading.boundaries.bos_id
     if bos_id is not None and np.count_nonzero(ids[1:] == bos_id) >= max(enough, _SURE * ends + 1):
         return Delimiter(bos_id, leads=True)
     return Delimiter(reading.eos_id, leads=False) if ends and reading.eos_id is not None else None

@@ -16,11 +16,11 @@ from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks
 from tokenloom.nodes.io.read.content import chunks_of, opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
 from tokenloom.nodes.io.read.lines import Delimited
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.reading import Reading
 
 
 class Tokens(Format):

@@ -18,12 +18,12 @@ from tokenloom.nodes.io.read.content import opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
 from tokenloom.nodes.io.read.read import with_keywords
 from tokenloom.nodes.io.read.text import TextFile, bom_size
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Chunk, RawRecords, offsets_of
 from tokenloom.schemas.options.common import MIB
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.reading import Reading
 
 _MOST_DISCARDED = 512 * MIB
 """How much further a record that is too large is followed, to skip it."""

@@ -10,10 +10,10 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.read.content import chunks_of, head_of
 from tokenloom.nodes.io.read.read import FromOffset
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Chunk
+from tokenloom.schemas.reading import Reading
 
 _FIRST_LINE_ENDS_IN_CR = re.compile(rb"[^\r\n]*+\r.", re.DOTALL)
 

@@ -40,7 +40,6 @@ class Shuffle(Window[Any, RawRecords]):
 
     takes = gives = RawRecords
     within_epoch = True
-    compared = (*Window.compared, "records")
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class Shuffle(Window[Any, RawRecords]):
     def size(self, item: Waiting) -> int:
         return int(item.sizes.sum()) + self._overhead * len(item.sizes)
 
-    def checks(self, items: list[Waiting]) -> State:
+    def checksum(self, items: list[Waiting]) -> int:
         """Of each record's file, position and size, and of the content of those that are bytes."""
         digest = 0
         for at in range(0, len(items), _BLOCKS_AT_ONCE):
@@ -81,7 +80,7 @@ class Shuffle(Window[Any, RawRecords]):
             contents = np.array([item.content for item in some], np.int64)
             columns = [names.view(np.int64), positions, contents, *(item.sizes for item in some)]
             digest = crc32(joined(columns, np.int64).data, digest)
-        return super().checks(items) | {"records": digest}
+        return digest
 
     def part_in(self, outputs: int) -> float:
         return self._parts[outputs]

@@ -16,11 +16,11 @@ from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.formats.base import Table
 from tokenloom.nodes.io.storage.ranges import pieces_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import DataFile, Place
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.reading import Reading
 
 
 def holdout_key(file: DataFile, geometry: Geometry) -> int:

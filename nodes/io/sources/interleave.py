@@ -20,11 +20,11 @@ from tokenloom.nodes.io.sources.holdout import Holdout
 from tokenloom.nodes.io.sources.shares import LaneId, Share, shares_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.ranges import pieces_of
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import Split
 from tokenloom.schemas.items import RawRecords
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.reading import Reading
 
 _SPLITS_AHEAD = 8
 _SAVED, _UNREAD = attrgetter("saved"), attrgetter("unread")

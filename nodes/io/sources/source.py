@@ -17,13 +17,13 @@ from tokenloom.nodes.io.sources.in_memory import select_in_memory
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.split_field import SplitField
 from tokenloom.nodes.io.storage.listing import select_files
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.schemas.files import Split
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.memory import InMemory
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.context import DomainOptions
+from tokenloom.schemas.reading import Reading
 
 OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
 _OPTION_OF = {"text": "text_unit", "bin": "token_dtype", "npy": "token_dtype"}

@@ -19,7 +19,6 @@ from tokenloom.nodes.io.formats.json_layout import chosen_as
 from tokenloom.nodes.io.records.columns import renamed
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.spread import spread_over
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.io.storage.split_names import (
     ALL,
     SPLIT_FIELDS,
@@ -34,6 +33,7 @@ from tokenloom.schemas.errors import FileError, OptionError, printable
 from tokenloom.schemas.files import DataFile, Place
 from tokenloom.schemas.items import Places, Records
 from tokenloom.schemas.options.common import MIB, Options
+from tokenloom.schemas.reading import Reading
 
 _LACKS_IT = frozenset(SPLIT_FIELDS).isdisjoint
 _FIRST_RECORDS = 10_000

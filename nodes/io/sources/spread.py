@@ -11,9 +11,9 @@ from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.formats.indexed import Indexed
 from tokenloom.nodes.io.read.blocks import without_faults
 from tokenloom.nodes.io.records.parse import Parse
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import RawRecords, Records
+from tokenloom.schemas.reading import Reading
 
 T = TypeVar("T")
 

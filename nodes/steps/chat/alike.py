@@ -13,7 +13,7 @@ _NUMBERED = re.compile(r"Qz7x[MN][0-9a-f]{4}|\d\d+")
 
 
 class Run(NamedTuple):
-    """Marks of one assistant's message that are printed one after another."""
+    """Boundaries of one assistant's message that are printed one after another."""
 
     message: int
     first: int

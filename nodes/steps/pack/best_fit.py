@@ -11,7 +11,7 @@ from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.steps.pack.base import Packer
+from tokenloom.nodes.core.window import Window
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
 from tokenloom.schemas.origins import Origins
@@ -23,12 +23,13 @@ class _Piece(NamedTuple):
     document: int
 
 
-class BestFitPack(Packer):
+class BestFitPack(Window[Documents, Row]):
     """Never splits a document that fits in a row, and cuts longer ones into pieces.
 
     Rows come out longest pieces first, so they are shuffled by `key` or, without one, put in their documents' order.
     """
 
+    takes, gives = Documents, Row
     within_epoch, key_purpose = True, "bins"
 
     @checks_keywords
@@ -47,6 +48,9 @@ class BestFitPack(Packer):
     @classmethod
     def declare(cls, seq_len: int | None, geometry: InstanceOf[Geometry]) -> Declaration:
         return Declaration(held_tokens=geometry.best_fit_tokens(seq_len or 0))
+
+    def size(self, item: Documents) -> int:
+        return len(item.ids)
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         documents = Documents.join(items)

@@ -12,19 +12,20 @@ from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import State
-from tokenloom.nodes.core.window import changed_data
-from tokenloom.nodes.steps.pack.base import Packer
+from tokenloom.nodes.core.window import Window, changed_data
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row, offsets_of
 from tokenloom.schemas.position import CUT_AT
 
 
-class ConcatPack(Packer):
+class ConcatPack(Window[Documents, Row]):
     """Rows of `seq_len` tokens, each of which repeats the last `overlap` of the one before.
 
     A partial row carries over, into the next epoch too. At the stream's end it is a short row, or is dropped.
     """
+
+    takes, gives = Documents, Row
 
     @checks_keywords
     def __init__(
@@ -45,6 +46,9 @@ class ConcatPack(Packer):
     @classmethod
     def declare(cls) -> Declaration:
         return Declaration(cuts_a_stream=True, changes_length=True)
+
+    def size(self, item: Documents) -> int:
+        return len(item.ids)
 
     def reset(self, initial_state: State | None = None) -> None:
         if not initial_state or not initial_state["served"] or CUT_AT not in initial_state:

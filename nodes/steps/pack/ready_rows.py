@@ -11,15 +11,15 @@ from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.sources.records import first_fields, records_of
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.pack.rows import AsRows
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.reading import Reading
 
 
 class ReadyRows(Map[Row, Row]):
-    """Marks where a source whose records hold "token_ids" joins a graph, without being tokenized or packed.
+    """Boundaries where a source whose records hold "token_ids" joins a graph, without being tokenized or packed.
 
     Each such record becomes a row of `seq_len` tokens with the fields {"record": it}. Only "token_ids" and `also_read`
     are decoded, or all fields for None. If the source has an index, a rank fetches none but its own rows.

@@ -3,27 +3,15 @@
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-from isal.isal_zlib import crc32
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration
+from tokenloom.nodes.core.digests import checksum_of_items
 from tokenloom.nodes.core.window import Window
-from tokenloom.nodes.io.storage.reading import Reading
-from tokenloom.nodes.steps.pack.base import checksum_of
 from tokenloom.schemas.items import Documents, Places, Records, Row, RowBlock
+from tokenloom.schemas.reading import Reading
 
 AnyBlock = Documents | RowBlock | Records | Places
-
-
-def checksum_of_rows(rows: list[Row]) -> int:
-    """Covers the rows' positions and arrays."""
-    digest = crc32(repr([row.origins[0][1] for row in rows]).encode())
-    for row in rows:
-        for value in row.fields.values():
-            if isinstance(value, np.ndarray):
-                digest = checksum_of(value, digest)
-    return digest
 
 
 class AsRows(Window[AnyBlock, Row]):
@@ -49,7 +37,7 @@ class AsRows(Window[AnyBlock, Row]):
         return self._rows, 1
 
     def checksum(self, items: list[AnyBlock]) -> int:
-        return checksum_of_rows(self._rows)
+        return checksum_of_items(self._rows)
 
     def _rows_of(self, block: AnyBlock) -> list[Row]:
         if isinstance(block, RowBlock):

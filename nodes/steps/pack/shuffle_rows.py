@@ -6,7 +6,6 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
-from tokenloom.nodes.steps.pack.rows import checksum_of_rows
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.items import Row
 
@@ -29,9 +28,6 @@ class ShuffleRows(Window[Row, Row]):
         key = key_of(self._key, items[0].epoch, self.mark)
         self.mark += 1
         return self.order(items, key), len(items)
-
-    def checksum(self, items: list[Row]) -> int:
-        return checksum_of_rows(items)
 
 
 class ShuffleCutRows(ShuffleRows):

@@ -20,7 +20,6 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
-from tokenloom.nodes.io.storage.reading import Marks, Reading
 from tokenloom.nodes.steps.tokens.documents import IdArray, long_enough
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded
@@ -30,6 +29,7 @@ from tokenloom.nodes.steps.tokens.ready_loss import LOSS_MASKS, READY_FIELDS, Re
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Documents, Records, offsets_of, unjoin
+from tokenloom.schemas.reading import Boundaries, Reading
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.fields import top_level
 
@@ -89,8 +89,8 @@ class Tokenize(Map[Records, Documents]):
     ) -> Declaration:
         ending = encoder.eos_id if encoder and eos_id is None else eos_id
         main, masks = top_level(text_field, "input_ids"), READY_FIELDS[1:]
-        fields, marks = top_level(text_field, "input_ids", *masks), _marks(encoder, bool(add_bos or add_eos))
-        reading = Reading(fields=fields, optional=masks, eos_id=ending, marks=marks, span=seq_len, main=main)
+        fields, boundaries = top_level(text_field, "input_ids", *masks), _boundaries(encoder, bool(add_bos or add_eos))
+        reading = Reading(fields=fields, optional=masks, eos_id=ending, boundaries=boundaries, span=seq_len, main=main)
         return Declaration(reading=reading, form=Form(eos_id=eos_id), same_each_epoch=cls.apply is Tokenize.apply)
 
     def apply(self, item: Records) -> Documents:
@@ -184,13 +184,13 @@ class Tokenize(Map[Records, Documents]):
         return [Ready(ids, None if loss is None or loss.all() else loss) for ids, loss in documents]
 
 
-def _marks(encoder: Encoder | None, are_added: bool) -> Marks:
+def _boundaries(encoder: Encoder | None, are_added: bool) -> Boundaries:
     if encoder is None:
-        return Marks(are_added=are_added)
+        return Boundaries(are_added=are_added)
     # GPT-2's and Qwen's <|endoftext|> has several roles, so one that pads or stands for unknown text may end documents.
     unknown = {number for number, spelling in encoder.special.items() if "unk" in spelling.lower()}
     within_texts = {encoder.bos_id, *unknown} - {encoder.pad_id}
-    return Marks(encoder.bos_id, tuple(encoder.special.keys() - within_texts), are_added)
+    return Boundaries(encoder.bos_id, tuple(encoder.special.keys() - within_texts), are_added)
 
 
 def _are_texts(records: Records) -> NDArray[np.bool_]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tokenloom.nodes.core.digests import checksum_of
 from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import changed_data
-from tokenloom.nodes.steps.pack.base import checksum_of
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Row
 

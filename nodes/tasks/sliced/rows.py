@@ -16,7 +16,6 @@ from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import UnusedFields, is_empty
-from tokenloom.nodes.io.storage.reading import Reading
 from tokenloom.nodes.steps.chat.cells import decoded
 from tokenloom.nodes.steps.chat.marks import refuse_other_marks, take_flag
 from tokenloom.nodes.steps.chat.roles import CALL, Roles, unknown_role
@@ -24,6 +23,7 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.items import Records, Row, RowBlock, offsets_of, unjoin
+from tokenloom.schemas.reading import Reading
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
 from tokenloom.schemas.records.sliced import SlicedChat

@@ -8,7 +8,7 @@ from tokenloom.schemas.options.common import ReadOptions
 from tokenloom.schemas.records.document import PACKING_FIELDS
 
 
-class Marks(NamedTuple):
+class Boundaries(NamedTuple):
     """What tells how a flat token file is divided, should it lack the EOS."""
 
     bos_id: int | None = None
@@ -27,7 +27,7 @@ class Reading:
     """Those of `fields` that do not make a record by themselves, such as an id."""
     eos_id: int | None = None
     """The id that ends a document in a flat token file."""
-    marks: Marks = field(default_factory=Marks)
+    boundaries: Boundaries = field(default_factory=Boundaries)
     span: int | None = None
     """How many tokens of a flat token file without a delimiter make one record. By default the geometry says."""
     block_bytes: int = GEOMETRY.block_bytes
