@@ -8,10 +8,9 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, cast
 from pydantic import PositiveInt
 
 from tokenloom.graphs.builder.assembly import assemble
-from tokenloom.graphs.builder.blueprint import Blueprint, encoder_for, reads_chats
+from tokenloom.graphs.builder.blueprint import Blueprint, Stages, encoder_for, reads_chats
 from tokenloom.graphs.builder.context import Context
 from tokenloom.graphs.builder.sources import source_options
-from tokenloom.graphs.builder.steps import Stages
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder

@@ -21,13 +21,11 @@ from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.steps.chat.examples import EncodeChats, EncodePairs
 from tokenloom.nodes.steps.pack.best_fit import BestFitPack
 from tokenloom.nodes.steps.pack.concat import ConcatPack
-from tokenloom.nodes.steps.pack.group_by_length import GroupByLength
-from tokenloom.nodes.steps.pack.ready_rows import ReadyRows
-from tokenloom.nodes.steps.pack.rows import AsRows
-from tokenloom.nodes.steps.pack.shuffle_rows import ShuffleCutRows, ShuffleRows
+from tokenloom.nodes.steps.pack.rows import AsRows, ReadyRows
+from tokenloom.nodes.steps.pack.shuffle_rows import GroupByLength, ShuffleCutRows, ShuffleRows
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.tokenize import Tokenize
-from tokenloom.nodes.stream.batch_rows import BatchRows
+from tokenloom.nodes.stream.batcher import BatchRows
 from tokenloom.nodes.tasks.context.build import BuildContexts
 from tokenloom.nodes.tasks.context.join import AddPassages, AddTeacher
 from tokenloom.nodes.tasks.context.mask_contexts import MaskContexts
@@ -35,20 +33,14 @@ from tokenloom.nodes.tasks.context.place import PlaceContexts
 from tokenloom.nodes.tasks.context.windows import DocumentWindows, ShortenWindows
 from tokenloom.nodes.tasks.focused.fields import TokenizeFields
 from tokenloom.nodes.tasks.focused.linear import LinearPack
-from tokenloom.nodes.tasks.focused.pad import PadDocuments
 from tokenloom.nodes.tasks.focused.shifted import ShiftTargets
-from tokenloom.nodes.tasks.focused.slots import SlotPack
-from tokenloom.nodes.tasks.instruct.collate import PadInstructions
-from tokenloom.nodes.tasks.instruct.split import SplitInstruction
+from tokenloom.nodes.tasks.focused.slots import PadDocuments, SlotPack
+from tokenloom.nodes.tasks.instruct.split import PadInstructions, SplitInstruction
 from tokenloom.nodes.tasks.instruct.tokenize import TokenizeInstructions
-from tokenloom.nodes.tasks.media.collate import LabelMultimodal
-from tokenloom.nodes.tasks.media.load import LoadMedia
+from tokenloom.nodes.tasks.media.load import LabelMultimodal, LoadMedia
 from tokenloom.nodes.tasks.media.rows import MultimodalRows
-from tokenloom.nodes.tasks.mlm.collate import LabelMasked
-from tokenloom.nodes.tasks.mlm.leading_tokens import LeadingTokens
-from tokenloom.nodes.tasks.mlm.mask_tokens import MaskTokens
-from tokenloom.nodes.tasks.sliced.collate import PadSliced
-from tokenloom.nodes.tasks.sliced.rows import SliceChats, SliceTexts
+from tokenloom.nodes.tasks.mlm import LabelMasked, LeadingTokens, MaskTokens
+from tokenloom.nodes.tasks.sliced import PadSliced, SliceChats, SliceTexts
 from tokenloom.schemas.reading import Reading
 
 __all__ = [

@@ -3,6 +3,6 @@
 from tokenloom.nodes.tasks.media.audio import AudioPreprocessor
 from tokenloom.nodes.tasks.media.files import read_item
 from tokenloom.nodes.tasks.media.images import ImagePreprocessor, image_size
-from tokenloom.schemas.options.modality import Modality
+from tokenloom.schemas.options.multimodal import Modality
 
 __all__ = ["AudioPreprocessor", "ImagePreprocessor", "Modality", "image_size", "read_item"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from tokenloom.schemas.batch import IGNORE_INDEX
-from tokenloom.schemas.options.modality import Modality
+from tokenloom.schemas.options.multimodal import Modality
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,8 @@ from tokenloom.tools.benchmarks.chart import chart
 from tokenloom.tools.benchmarks.inputs import files_of, texts_of
 from tokenloom.tools.benchmarks.jobs import INPUTS, JOBS, Job
 from tokenloom.tools.benchmarks.report import markdown
-from tokenloom.tools.benchmarks.results import outcome, run_jobs, why_skipped
+from tokenloom.tools.benchmarks.results import Runner, outcome, run_jobs, why_skipped
 from tokenloom.tools.benchmarks.rows import ROWS
-from tokenloom.tools.benchmarks.runner import Runner
 from tokenloom.tools.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compare needs Linux")

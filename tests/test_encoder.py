@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tokenloom import graphs
 from tokenloom.nodes import Encoder
 from tokenloom.nodes.steps.tokens import fast_engine
-from tokenloom.nodes.steps.tokens.new_characters import NewCharacters
+from tokenloom.nodes.steps.tokens.fast_engine import NewCharacters
 from tokenloom.schemas import OptionError
 from tokenloom.schemas.items import unjoin
 

@@ -6,7 +6,7 @@ import pytest
 from chats import TOOL, Read, assistant, family, system, tool_chat, user
 
 from tokenloom.nodes import Encoder
-from tokenloom.nodes.steps.chat import alike, skeleton, template
+from tokenloom.nodes.steps.chat import shape, skeleton, template
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
 from tokenloom.nodes.steps.chat.normalise import normalise
 from tokenloom.schemas import RecordError
@@ -47,9 +47,9 @@ def printed(monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "glm4moe"])
 def test_like_turns_have_the_loss_that_a_probe_of_each_gives(monkeypatch, name):
     record = with_calls(9)
-    assert len(record["messages"]) > alike._SHORT_CHAT
+    assert len(record["messages"]) > shape._SHORT_CHAT
     quick = rendered(name, record)
-    monkeypatch.setattr(alike, "_SHORT_CHAT", 1000)
+    monkeypatch.setattr(shape, "_SHORT_CHAT", 1000)
     assert quick == rendered(name, record)
 
 

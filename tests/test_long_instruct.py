@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tokenloom import graphs
 from tokenloom.nodes import Encoder
-from tokenloom.nodes.tasks.instruct.join import encode_joined
+from tokenloom.nodes.tasks.instruct.tokenize import encode_joined
 from tokenloom.schemas import OptionError, RecordError
 
 ENCODER = Encoder(tokenizer(), "parse")

@@ -8,7 +8,7 @@ from helpers import change_geometry, check_resume, sentences, take, tokenizer
 from torchdata.nodes import IterableWrapper
 
 from tokenloom import graphs
-from tokenloom.nodes.steps.pack.group_by_length import GroupByLength
+from tokenloom.nodes.steps.pack.shuffle_rows import GroupByLength
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import GEOMETRY, NO_LIMIT, Geometry
 from tokenloom.schemas.items import Row

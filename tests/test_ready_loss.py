@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tokenloom.nodes.steps.tokens.ready_loss import ready_documents
+from tokenloom.nodes.steps.tokens.ready_records import ready_documents
 from tokenloom.schemas import RecordError
 
 IDS, REAL = [100, 101, 102, 103, 0, 0], [1, 1, 1, 1, 0, 0]

@@ -8,7 +8,7 @@ from helpers import check_resume, take, tokenizer, unique_documents, write_jsonl
 
 from tokenloom import graphs
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.nodes.steps.tokens.ready_loss import ready_documents
+from tokenloom.nodes.steps.tokens.ready_records import ready_documents
 from tokenloom.schemas import RecordError
 
 IDS, DOCUMENTS = [10, 11, 12, 20, 21], [[10, 11, 12], [20, 21]]

@@ -22,7 +22,7 @@ def compare(corpus: Path, tokenizer: str, peers: str | None, only: list[str], ru
     """The machine, each job's figures from each run, and the rows that follow from their medians."""
     from tokenloom.tools.benchmarks import machine, results
     from tokenloom.tools.benchmarks.jobs import Job
-    from tokenloom.tools.benchmarks.runner import JobError, Runner
+    from tokenloom.tools.benchmarks.results import JobError, Runner
 
     if sys.platform != "linux":
         raise OptionError("compare pins cores and reads /proc, so it needs Linux. Use `tokenloom bench` here.")

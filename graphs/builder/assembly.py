@@ -18,9 +18,9 @@ from tokenloom.graphs.builder.prepared import check_prepared
 from tokenloom.graphs.builder.ranks import rank_of, worker_count
 from tokenloom.graphs.builder.routes import Route, check_columns, reading_for, route_of
 from tokenloom.graphs.builder.sources import source_options
-from tokenloom.graphs.builder.token_files import check_token_types
 from tokenloom.graphs.builder.tree import tree_of
 from tokenloom.graphs.builder.unused_options import (
+    check_token_types,
     note_options_for_documents,
     refuse_unused_options,
     unused_options,

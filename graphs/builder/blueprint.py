@@ -1,13 +1,106 @@
-"""What a loader is made from."""
+"""What a loader is made from: its options, and its steps as their schemas place them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from tokenloom.graphs.builder.steps import Stages, check_steps, placed
 from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder
+from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.errors import OptionError, SchemaError
+from tokenloom.schemas.items import Chunk, RawRecords, Records, Row, Step
 from tokenloom.schemas.options.common import Options
+
+
+class Stages(NamedTuple):
+    """A graph's steps, in the order in which they run."""
+
+    source: list[GraphStep]
+    """From one source's records to its rows."""
+    lane: list[GraphStep]
+    """On a lane's rows, once the sources are mixed."""
+    batch: list[GraphStep]
+    """From one rank's rows of a step to the batch."""
+
+
+def placed(own: Sequence[GraphStep], added: Sequence[GraphStep]) -> Stages:
+    """Each added step goes to the last place where what it takes is given, and so after those added before it."""
+    chain, waiting = list(own), [step for step in added if not _is_the_batcher(step)]
+    while waiting:
+        places = ((step, place) for step in waiting for place in _places_for(step, chain)[-1:])
+        step, place = next(places, (waiting[0], None))
+        if place is None:
+            raise _fits_nowhere(step, chain)
+        chain.insert(place, step)
+        waiting.remove(step)
+    flow = _flow(chain)
+    for place, step in enumerate(chain):
+        if not _accepts(step, flow[place]):
+            before = chain[place - 1].name
+            raise SchemaError(
+                f"{step.name} takes {_takes(step)}, but {before} gives {flow[place].__name__}: {_shown(chain)}. A step "
+                "that is added to a graph must give what it takes. To replace a step, list all in graphs.build."
+            )
+    if flow[-1] is not Batch:
+        raise SchemaError(f"The steps must end with a Collate, such as LabelPacked, to give Batch: {_shown(chain)}.")
+    batcher = next(place for place, step in enumerate(chain) if Step in step.takes)
+    mix = next((place for place, step in enumerate(chain[:batcher]) if step.node.after_mix), batcher)
+    return Stages(chain[:mix], chain[mix:batcher], chain[batcher:])
+
+
+def _check_steps(steps: Sequence[object]) -> None:
+    for step in steps:
+        if not isinstance(step, GraphStep):
+            name = step.__name__ if isinstance(step, type) else "Node"
+            raise OptionError(f"steps holds {step!r:.80}. Write each as {name}.step(...), in Python.")
+        if not step.takes and step.gives is not Chunk:
+            raise SchemaError(f"{step.name} must say what it `takes`, such as Documents, for the builder to place it.")
+
+
+def _is_the_batcher(step: GraphStep) -> bool:
+    """The builder adds it in any case, since it alone knows the ranks."""
+    if step.node.stands_for_batcher and step.keywords:
+        raise OptionError(f"In a graph, batch_size is the loader's option. Write {step.name}.step(), or leave it out.")
+    return step.node.stands_for_batcher
+
+
+def _flow(chain: Sequence[GraphStep]) -> list[type]:
+    """What is given before each step, and after the last."""
+    first: type = Records
+    return list(accumulate(chain, lambda schema, step: step.gives or _taken(step, schema), initial=first))
+
+
+def _taken(step: GraphStep, schema: type) -> type:
+    return Step if schema is Row and Step in step.takes else schema
+
+
+def _accepts(step: GraphStep, schema: type) -> bool:
+    return issubclass(_taken(step, schema), step.takes)
+
+
+def _places_for(step: GraphStep, chain: Sequence[GraphStep]) -> list[int]:
+    return [place for place, schema in enumerate(_flow(chain)) if _accepts(step, schema)]
+
+
+def _fits_nowhere(step: GraphStep, chain: Sequence[GraphStep]) -> SchemaError:
+    if {*step.takes, step.gives} & {Chunk, RawRecords}:
+        remedy = "The builder reads, decompresses, shuffles and parses each format itself, so leave it out."
+        return SchemaError(f"{step.name} comes before the records, where no step can go: {_shown(chain)}. {remedy}")
+    remedy = "Add a step that gives that, or change what it takes."
+    return SchemaError(f"{step.name} takes {_takes(step)}, which fits nowhere in: {_shown(chain)}. {remedy}")
+
+
+def _takes(step: GraphStep) -> str:
+    return " or ".join(schema.__name__ for schema in step.takes)
+
+
+def _shown(chain: Sequence[GraphStep]) -> str:
+    flow, parts = _flow(chain), ["the parser (Records)"]
+    for step, before, after in zip(chain, flow, flow[1:], strict=False):
+        parts += ["the batcher (Step)"] * (_taken(step, before) is not before)
+        parts += [f"{step.name} ({after.__name__})"]
+    return " > ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -26,7 +119,7 @@ class Blueprint:
 
 
 def reads_chats(steps: list[GraphStep]) -> bool:
-    check_steps(steps)
+    _check_steps(steps)
     return any(step.node.prints_special_tokens for step in steps)
 
 

@@ -21,15 +21,13 @@ from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.gauge import Gauge
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.sources.one_record import record_at
 from tokenloom.nodes.io.sources.passes import one_epoch
 from tokenloom.nodes.io.sources.records import records_of, without_left_out
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.io.sources.whole import node_of, whole_of
+from tokenloom.nodes.io.sources.whole import node_of, record_at, whole_of
 from tokenloom.nodes.stream.layout import Epochs, Layout
-from tokenloom.nodes.stream.repeat import Repeat
-from tokenloom.nodes.stream.replay import Replay
+from tokenloom.nodes.stream.repeat import Repeat, Replay
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.items import Documents, Records, Row

@@ -9,10 +9,9 @@ from torchdata.nodes import IterableWrapper
 
 from tokenloom.graphs.builder.blueprint import Blueprint
 from tokenloom.graphs.builder.chains import Chains
-from tokenloom.nodes.core.ledger import Ledger
+from tokenloom.nodes.core.ledger import MOST_WHILE_READING, Ledger, NoteFaults
 from tokenloom.nodes.core.node import Stage, upstream
 from tokenloom.nodes.io.records.each import each_record
-from tokenloom.nodes.io.sources.faults_met import MOST_WHILE_READING, NoteFaults
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.source import Source

@@ -12,14 +12,11 @@ from tokenloom.graphs.builder.sample import Sample, sample_of, tokens_by_split
 from tokenloom.nodes.core.threads import Flag
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.stream.batcher import Lanes
-from tokenloom.nodes.stream.cursor import Cursor
-from tokenloom.nodes.stream.lane import Lane
+from tokenloom.nodes.stream.batcher import Lanes, OtherLanes
+from tokenloom.nodes.stream.cursor import Cursor, Tally, TargetsIn
+from tokenloom.nodes.stream.lane import Feed, Lane, Mix
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.nodes.stream.limit import EpochLimit
-from tokenloom.nodes.stream.mix import Feed, Mix
-from tokenloom.nodes.stream.others import OtherLanes
-from tokenloom.nodes.stream.tally import Tally, TargetsIn
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
 from tokenloom.schemas.position import Position

@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
 
 def check_prepared(source: Source[Any], encoder: Encoder | None) -> None:
     """It takes from the source's options those that have done their work."""
-    found = prepared_of(source)
+    found = _prepared_of(source)
     done = [_done_in(one, source) if one else {} for one in found]
     if any(own != done[0] for own in done):
         folder, name = next((one.folder, next(iter(own))) for one, own in zip(found, done, strict=True) if one and own)
@@ -82,7 +82,7 @@ def _done_in(prepared: Prepared, source: Source[Any]) -> dict[str, Any]:
 
 def note_prepared_options(source: Source[Any], given: Collection[str], has_ready_rows: bool) -> bool:
     """Whether any of the source is prepared. If so, marks as used the options that it was, or still can be, cut by."""
-    found = prepared_of(source)
+    found = _prepared_of(source)
     for folder, plan, then in filter(None, found):
         then = then | _cut_of(then) if plan["graph"] == "Context" else then
         source.used_options.update(name for name in _CHOSE_RECORDS if then.get(name) == getattr(source.options, name))
@@ -105,7 +105,7 @@ def _cut_of(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def prepared_of(source: Source[Any]) -> list[Prepared | None]:
+def _prepared_of(source: Source[Any]) -> list[Prepared | None]:
     """One for each folder of its files. None stands for files that are not prepared."""
     stores: Stores = {}
     firsts = {(file.path.rpartition("/")[0], _is_part(file)): file for file in reversed(source.files)}

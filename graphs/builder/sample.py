@@ -19,8 +19,7 @@ from tokenloom.graphs.builder.chains import Chains
 from tokenloom.nodes.core.background import at_once
 from tokenloom.nodes.core.causes import no_rows
 from tokenloom.nodes.core.keys import key_of, uniform
-from tokenloom.nodes.core.ledger import Ledger
-from tokenloom.nodes.io.sources.faults_met import MOST_WHILE_READING, FaultsMet, NoteFaults
+from tokenloom.nodes.core.ledger import MOST_WHILE_READING, Ledger, NoteFaults
 from tokenloom.nodes.io.sources.gauge import two_guesses_of_units
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
@@ -95,6 +94,16 @@ class _Piece:
 
 def _cost(block: RawRecords | Places, size: int) -> int:
     return max(size, _LEAST_RECORD_BYTES * len(block.origins))
+
+
+@dataclass
+class FaultsMet:
+    """By a source's sample."""
+
+    first: list[DataError] = field(default_factory=list)
+    count: int = 0
+    in_source: float = 0
+    """An estimate of the bad records in all of it."""
 
 
 class Sample(NamedTuple):

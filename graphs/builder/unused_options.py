@@ -1,6 +1,6 @@
 """Refusing the options that apply to none of the data, and telling of those that another option makes idle."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from itertools import islice
@@ -8,10 +8,12 @@ from typing import Any
 
 from tokenloom.graphs.builder.prepared import note_prepared_options
 from tokenloom.nodes.core.ledger import log, uncounted
+from tokenloom.nodes.io.formats.token_header import Header, header_of
 from tokenloom.nodes.io.sources.records import first_fields, whole_records
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.storage.split_names import ALL, is_training, listed
-from tokenloom.schemas.errors import DataError, IdleOptionError, OptionError, printable
+from tokenloom.schemas.errors import DataError, FileError, IdleOptionError, OptionError, printable
+from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import Options, ReadOptions
 from tokenloom.schemas.options.parsing import values_of
 from tokenloom.schemas.records.fields import top_level
@@ -116,3 +118,25 @@ def _without_splits(source: Source[Options]) -> str | None:
     if len(others) < len(files):
         source.used_options.add("dataset_split")
     return others[0].url if others else None
+
+
+def check_token_types(shared: Options, sources: Collection[Source[Options]]) -> None:
+    """By the first and last file of each kind. A header wins over a `token_dtype` that is there for other files."""
+    headers = {source.name: dict(_some_headers(source)) for source in sources}
+    bare = {source.name for source in sources if not all(header.size for header in headers[source.name].values())}
+    for source in sources:
+        given = source.options.token_dtype
+        if given is None or source.name in bare or (bare and given == shared.token_dtype):
+            continue
+        for file, header in headers[source.name].items():
+            if header.dtype.name != given:
+                problem = f'{file.url}: its header says that its ids are {header.dtype.name}, and token_dtype "{given}"'
+                raise IdleOptionError(f"{problem}. Leave token_dtype out, or write the file again.")
+
+
+def _some_headers(source: Source[Options]) -> Iterator[tuple[DataFile, Header]]:
+    for kind in ("bin", "npy") if source.options.token_dtype else ("bin",):
+        files = [file for file in source.files if file.format == kind and file.size and not file.left_out]
+        for file in files[:1] + files[1:][-1:]:
+            with suppress(FileError):  # It is raised when the file is read.
+                yield file, header_of(file, source.options)

@@ -16,7 +16,7 @@ from tokenloom.nodes.steps.batch.packed import LabelPacked
 from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.nodes.steps.batch.to_device import map_tensors
-from tokenloom.nodes.tasks.mlm.collate import LabelMasked
+from tokenloom.nodes.tasks.mlm import LabelMasked
 from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Row, Step

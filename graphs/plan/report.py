@@ -2,9 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
+from itertools import cycle
 from typing import Any
 
+import numpy as np
+
+from tokenloom.graphs.builder.chains import Buffers
 from tokenloom.graphs.builder.lanes import LaneMaker
+from tokenloom.graphs.builder.sample import tokens_by_split
 from tokenloom.graphs.plan.costs import (
     USE_PREPARE,
     buffers_by_source,
@@ -13,10 +19,10 @@ from tokenloom.graphs.plan.costs import (
     memory_bytes,
 )
 from tokenloom.graphs.plan.course import Course, rows_in_epoch, sizes_of
-from tokenloom.graphs.plan.faults import raise_unskipped, skipped_records
-from tokenloom.graphs.plan.order import unseen_parts, window_reach
+from tokenloom.nodes.io.sources.shares import LaneId, shares_of
 from tokenloom.nodes.stream.limit import HARMLESS_EPOCHS, LOWER_IT
 from tokenloom.nodes.stream.weights import turning_points
+from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.state import SourceSize
 
 _MUCH_UNSEEN, _SHORT_REACH = 0.05, 0.1
@@ -24,12 +30,12 @@ _MUCH_UNSEEN, _SHORT_REACH = 0.05, 0.1
 
 def plan_of(maker: LaneMaker) -> dict[str, Any]:
     chains, layout = maker.chains, maker.chains.layout
-    raise_unskipped(maker)
+    _raise_unskipped(maker)
     sizes = sizes_of(maker, chains.sources)
     held = round(sum(rows_in_epoch(maker, sizes).values()), 9)
     drawn = _rows_in_run(maker, held)
     rows, course = math.ceil(drawn), Course(maker, sizes, 0, drawn * (maker.budget.row_tokens or 1))
-    unseen, buffers = unseen_parts(maker, sizes), buffers_by_source(maker)
+    unseen, buffers = _unseen_parts(maker, sizes), buffers_by_source(maker)
     sources = {
         name: {
             "tokens": round(size.tokens),
@@ -59,7 +65,7 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
             _work(maker, name, one, sizes[name], buffers[name].held_bytes) for name, one in sources.items()
         ),
         "warnings": [
-            *skipped_records(maker, {name: one["epochs"] for name, one in sources.items()}),
+            *_skipped_records(maker, {name: one["epochs"] for name, one in sources.items()}),
             *cost_warnings(maker, expansions),
             *_warnings(maker, sources, course.edges[-1]),
         ],
@@ -118,3 +124,75 @@ def _warnings(maker: LaneMaker, sources: Mapping[str, Any], end: float) -> Itera
                 f"The few files of source {name!r} can only be read from start to end, and a window holds "
                 f"{one['window_reach']:.1%} of them. If they are sorted inside, so is the run. Use {USE_PREPARE}."
             )
+
+
+def _raise_unskipped(maker: LaneMaker) -> None:
+    """The first fault that `on_error` does not pass over."""
+    on_error = maker.chains.options.on_error
+    for name in maker.chains.sources:
+        if maker.weights and not any(weight for _, weight in maker.weights[name].points):
+            continue
+        for error in map(copy, maker.sample_of(name).faults.first):
+            if callable(on_error):
+                on_error(error)
+            elif on_error == "raise" or not isinstance(error, RecordError):
+                raise error
+
+
+def _skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]:
+    """Warnings of them, for a run of so many epochs. Raises if this rank would skip more than `max_errors`."""
+    options, fit, warnings, surely = maker.chains.options, maker.fit, [], 0.0
+    for name, times in epochs.items():
+        if not (met := maker.sample_of(name).faults).count or not times:
+            continue
+        own = fit.shares_in(name, maker.chains.layout.own_lanes) / fit.shares[name]
+        source = maker.chains.sources[name]
+        read_at_once = maker.chains.geometry.block_bytes / max(1, source.size * maker.size_of(name).expansion)
+        part = min(1, max(times, read_at_once) * own)  # A record counts once, however often it is met.
+        # Faults often gather at a file's start, as the sample does. So only those that it has counted refuse a run.
+        surely += min(part * met.in_source, met.count * min(1, max(own, part)))
+        found = f"Source {name!r} has about {met.in_source:,.0f} bad records, by the {met.count:,} in its sample"
+        if options.on_error == "skip" and surely > options.max_errors:
+            error = copy(met.first[0])
+            error.remedy = f"{error.remedy} {found}. The run would meet more than max_errors={options.max_errors}."
+            raise error
+        limit = f", and fails past max_errors={options.max_errors}" if options.on_error == "skip" else ""
+        warnings.append(f"{found}. The run skips them{limit}. One is in {met.first[0]}")
+    return warnings
+
+
+def _unseen_parts(maker: LaneMaker, sizes: Mapping[str, SourceSize]) -> dict[str, float]:
+    """How much of each source an epoch's worth of tokens misses, since its shares differ in tokens."""
+    fit, tokens = maker.fit, {name: _tokens_by_share(maker, name, size) for name, size in sizes.items()}
+    places = {name: (np.arange(len(own)) + fit.first.get(name, 0)) % fit.feeds_of(name) for name, own in tokens.items()}
+    lengths = tokens
+    if not maker.weights:
+        strands = np.zeros(fit.strands or 1)
+        for name, own in tokens.items():
+            strands[places[name]] += own * maker.chains.sources[name].options.passes
+        lengths = dict.fromkeys(tokens, strands)
+    unseen = {name: np.maximum(0, 1 - own.mean() / np.maximum(own, 1)) for name, own in lengths.items()}
+    return {name: float(unseen[name][places[name]] @ own / max(1, own.sum())) for name, own in tokens.items()}
+
+
+def _tokens_by_share(maker: LaneMaker, name: str, size: SourceSize) -> np.ndarray:
+    source, count = maker.sources[name], maker.fit.shares[name]
+    if not size.splits:
+        return np.full(count, size.tokens / count)
+    # The splits that the sample missed are likely to differ as much as those that it met.
+    usual = tokens_by_split(source, size.model_copy(update={"splits": {}}))
+    factors = cycle([tokens / (usual[number] or 1) for number, tokens in size.splits.items()])
+    likely = {split: size.splits.get(n, usual[n] * next(factors)) for n, split in enumerate(source.splits)}
+    shares = (shares_of(source, 0, LaneId(number, count)) for number in range(count))
+    return np.array([sum(likely[one.split] * (one.high - one.low) for one in share) for share in shares], float)
+
+
+def window_reach(maker: LaneMaker, name: str, size: SourceSize, buffers: Buffers) -> float:
+    """The part of the files' length from which one window draws. Below 1, any order inside them shows in the run."""
+    source = maker.chains.sources[name]
+    if not size.splits:
+        return 1
+    readers = min(len(source.splits), maker.fit.shares[name] * (buffers.open_splits or 1))
+    in_windows = maker.fit.shares[name] * buffers.window / (source.size * size.expansion)
+    # Files that are opened one after another pass their starts and ends at different times.
+    return 1 if len(source.splits) > 2 * readers else min(1, in_windows * len(source.splits) / readers)

@@ -3,7 +3,7 @@
 from tokenloom import nodes
 from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.long_instruct import LongInstructOptions
-from tokenloom.schemas.records.instruction import InstructionRecord
+from tokenloom.schemas.records.chat import InstructionRecord
 
 
 @graph(LongInstructOptions, records=InstructionRecord)

@@ -3,7 +3,7 @@
 from tokenloom import nodes
 from tokenloom.graphs.calls import Steps, graph
 from tokenloom.schemas.options.sliced import SlicedOptions
-from tokenloom.schemas.records.sliced import SlicedChat
+from tokenloom.schemas.records.chat import SlicedChat
 
 
 @graph(SlicedOptions, records=SlicedChat)

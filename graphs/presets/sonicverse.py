@@ -2,7 +2,7 @@
 
 from tokenloom.graphs.presets.base import Preset
 from tokenloom.schemas.batch import Batch
-from tokenloom.schemas.options.modality import Modality
+from tokenloom.schemas.options.multimodal import Modality
 
 _OPTIONS = {
     "seq_len": 2048,

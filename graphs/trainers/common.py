@@ -1,10 +1,12 @@
 """What the adapters share."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import torch
 
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.model_check.signature import untaken
@@ -13,9 +15,11 @@ from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.state.merge import gather_state
 from tokenloom.graphs.state.saved import read_header
 from tokenloom.graphs.trainers.course import COURSE_KEY, Course
-from tokenloom.graphs.trainers.precision import in_full_precision
 from tokenloom.schemas.batch import FLASH_KEYS, Batch
 from tokenloom.schemas.errors import OptionError, StateError
+
+_FOR_THE_LOSS = {"ref_chosen_logps", "ref_rejected_logps", "consistency", "distill_prob", "context_scores"}
+T = TypeVar("T")
 
 
 @contextmanager
@@ -74,7 +78,7 @@ def fitted(batches: Iterable[Any], idle: Collection[str]) -> Iterator[Any]:
     for batch in batches:
         for name in idle if isinstance(batch, Batch) else ():
             batch.pop(name, None)
-        yield in_full_precision(batch)
+        yield _in_full_precision(batch)
 
 
 def check_parallelism(loader: Loader[Any], context_parallel: int, sequence_parallel: int) -> None:
@@ -159,3 +163,26 @@ def validation_passes(loader: Loader[Any], idle: Collection[str]) -> Passes:
         loader.load_state_dict(before)
 
     return Passes(one_pass)
+
+
+class _FullPrecision(torch.Tensor):
+    """`to` moves it, but never narrows it. Lightning, FSDP and DeepSpeed all cast that way. Results are plain."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().to(*args, **kwargs)
+        if result.dtype in (torch.float16, torch.bfloat16):
+            result = super().to(result.device)
+        return cast(torch.Tensor, result.as_subclass(_FullPrecision))
+
+
+def _in_full_precision(batch: T) -> T:
+    """Boundaries them in place. In bfloat16, a log-probability of -500 would be off by up to 1."""
+    if isinstance(batch, MutableMapping):
+        for name, value in batch.items():
+            if name in _FOR_THE_LOSS and isinstance(value, torch.Tensor):
+                batch[name] = value.as_subclass(_FullPrecision)
+            else:
+                _in_full_precision(value)
+    return batch

@@ -13,6 +13,9 @@ from tokenloom.nodes.core.causes import CAUSES
 from tokenloom.schemas.errors import DataError, RecordError, printable
 
 log = logging.getLogger("tokenloom")
+_MOST_KEPT = 1000
+MOST_WHILE_READING = 10_000
+"""A reader gives nothing until it finds a good record, so without a limit it would go through a whole bad file."""
 
 
 class Policy:
@@ -51,10 +54,21 @@ class Policy:
             log.warning("%s", printable(message.rstrip()))
 
 
-class _Silent(Policy):
+class NoteFaults(Policy):
+    """Passes over up to `most` bad records without a word, since the run comes to them itself."""
+
+    def __init__(self, most: int | None = None) -> None:
+        super().__init__()
+        self.first: list[DataError] = []
+        self.count, self._most = 0, most
+
     def on_fault(self, error: DataError) -> None:
-        if not isinstance(error, RecordError):
+        if not isinstance(error, RecordError) or self.count == self._most:
             raise error
+        self.count += 1
+        if self.count <= _MOST_KEPT:
+            error.__context__ = None  # A traceback would keep its block in memory.
+            self.first.append(error.with_traceback(None))
 
     def tell(self, topic: str, message: str) -> None:
         pass
@@ -136,7 +150,7 @@ def uncounted(*, silent: bool = False) -> Ledger:
 
     With `silent`, bad records are passed over without a word, since the run comes to them itself.
     """
-    return Ledger(_Silent() if silent else None)
+    return Ledger(NoteFaults() if silent else None)
 
 
 def book(counts: Mapping[str, int]) -> None:

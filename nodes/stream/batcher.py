@@ -1,18 +1,59 @@
 """Interleaving the lanes into one stream, and keeping one rank's rows of each global batch."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Node, State
-from tokenloom.nodes.stream.lane import Lane
+from tokenloom.nodes.core.window import Window
+from tokenloom.nodes.stream.cursor import Tally
+from tokenloom.nodes.stream.lane import Feed, Lane
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
-from tokenloom.nodes.stream.others import OtherLanes
+from tokenloom.nodes.stream.weights import Chooser
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.position import LanePosition, Position
 
+_ROWS_AT_ONCE = 4096
 NO_STATE: State = {"state": "with the steps"}
+
+
+class OtherLanes:
+    """Global row g comes from feed `g % counts[s]` of its source s. `feeds` has this rank's, by those two numbers."""
+
+    def __init__(
+        self,
+        feeds: Mapping[tuple[int, int], Feed],
+        counts: Sequence[int],
+        chooser: Chooser | None,
+        layout: Layout,
+        row: int,
+        unused_tallies: Mapping[str, Tally],
+    ) -> None:
+        self._feeds, self._counts, self._chooser, self._layout = feeds, np.array(counts), chooser, layout
+        self._tallies = unused_tallies
+        self._planned_to = row
+        self._due: deque[tuple[int, int, int]] = deque()
+
+    def draw_up_to(self, row: int) -> None:
+        """Passes over their rows before that one, so that a shared feed stands alike on all the ranks that run it."""
+        while self._planned_to < row:
+            self._plan()
+        due = self._due
+        while due and due[0][0] < row:
+            self._feeds[due.popleft()[1:]].draw(self._tallies)
+
+    def _plan(self) -> None:
+        layout, rows = self._layout, np.arange(self._planned_to, self._planned_to + _ROWS_AT_ONCE)
+        self._planned_to += _ROWS_AT_ONCE
+        sources = self._chooser.sources_of(rows) if self._chooser else np.zeros_like(rows)
+        counts, apart = self._counts[sources], rows - layout.rank
+        due = (apart % np.gcd(counts, layout.world_size) == 0) & (apart % layout.stride != 0)
+        self._due.extend(zip(rows[due].tolist(), sources[due].tolist(), (rows % counts)[due].tolist(), strict=True))
 
 
 class Lanes(NamedTuple):
@@ -134,3 +175,18 @@ class Batcher(Node[Step]):
         lane = next(iter(self._make_lanes(Position.start(self._lanes)).own.values()))
         lane.go_to(LanePosition())
         return [next(lane).as_filler() for _ in range(self.layout.together)]
+
+
+class BatchRows(Window[Row, Step]):
+    """Takes `batch_size` rows for each step."""
+
+    takes, gives = Row, Step
+    stands_for_batcher = True
+
+    def __init__(self, source: BaseNode[Row], batch_size: int) -> None:
+        super().__init__(source, batch_size)
+
+    def cut(self, items: list[Row], skip: int, last: bool) -> tuple[list[Step], int]:
+        number, self.mark = self.mark, self.mark + 1
+        first = number * self.wanted
+        return [Step(items, list(range(first, first + len(items))), number, items[0].epoch, Position())], len(items)

@@ -1,4 +1,4 @@
-"""A place in one share of one source."""
+"""A place in one share of one source, and the tally of what it has given a lane."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -6,12 +6,42 @@ from functools import cached_property
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead
+from tokenloom.nodes.core.ledger import Ledger, Policy
 from tokenloom.nodes.core.node import restore
 from tokenloom.nodes.stream.limit import EpochLimit
-from tokenloom.nodes.stream.tally import Tally
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.items import Row
-from tokenloom.schemas.position import CursorPosition, marks_of, state_of
+from tokenloom.schemas.position import CursorPosition, Given, marks_of, state_of
+
+TargetsIn = Callable[[Row], int | None]
+"""How many targets the batch will have in a row, if that is known."""
+
+
+class Tally(Ledger):
+    """It runs over all epochs."""
+
+    __slots__ = ("_targets_in", "documents", "epochs", "rows", "targets", "tokens")
+
+    def __init__(self, policy: Policy, targets_in: TargetsIn | None = None) -> None:
+        super().__init__(policy)
+        self._targets_in = targets_in
+        self.load(Given())
+
+    def load(self, given: Given) -> None:
+        self.rows, self.tokens, self.documents, targets, self.epochs, self.counts = given
+        self.targets = targets if self.rows else 0
+
+    def given(self) -> Given:
+        return Given(self.rows, self.tokens, self.documents, self.targets, self.epochs, self.counts)
+
+    def note(self, row: Row) -> None:
+        self.rows += 1
+        self.tokens += row.tokens
+        self.documents += row.documents
+        self.epochs = row.epoch
+        if self.targets is not None:
+            more = self._targets_in(row) if self._targets_in else None
+            self.targets = None if more is None else self.targets + more
 
 
 class Cursor:

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tokenloom.nodes.core.node import State
-from tokenloom.nodes.stream.cursor import Cursor
-from tokenloom.nodes.stream.tally import Tally
+from tokenloom.nodes.stream.cursor import Cursor, Tally
 from tokenloom.schemas.items import Row
 
 Rule = Literal["tokens", "union", "in_order"]

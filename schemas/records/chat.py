@@ -1,8 +1,18 @@
-"""The forms in which a record may hold a chat, or a pair of them."""
+"""The forms in which a record may hold a chat, a pair of them, or an instruction."""
 
+from functools import cache
 from typing import Annotated, Any, NamedTuple, NotRequired
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictStr, with_config
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    StrictStr,
+    with_config,
+)
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
@@ -99,3 +109,36 @@ class ConsistencyRecord(TypedDict):
 
 
 ChatRecord = MessagesRecord | ShareGptRecord | CompletionRecord | AlpacaRecord | PairRecord
+
+
+class InstructionRecord(TypedDict):
+    instruction: str
+    output: str
+    id: NotRequired[Any]
+    input: NotRequired[Any]
+    """Alpaca's second part of a question. It follows the instruction after a blank line."""
+
+
+class SlicedMessage(TypedDict):
+    role: StrictStr
+    content: StrictStr
+    split_pos: list[Annotated[int, Field(strict=True, ge=-1, lt=1 << 63)]]
+    """Token positions in the whole conversation."""
+
+
+class SlicedChat(TypedDict):
+    messages: list[SlicedMessage]
+    id: NotRequired[Any]
+
+
+def _not_null(value: Any) -> Any:
+    if value is None:
+        raise ValueError("it should hold a label")
+    return value
+
+
+@cache
+def task_record(tasks: tuple[str, ...]) -> Any:
+    """The schema of a record that has a label, or the name of its file, in each of these columns."""
+    label = Annotated[Any, AfterValidator(_not_null)]
+    return TypedDict("TaskRecord", dict.fromkeys(tasks, label))  # type: ignore[operator]

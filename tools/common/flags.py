@@ -1,8 +1,10 @@
 """From the words of a command line, or the arguments of a Python call, to a recipe."""
 
 import os
+import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Union
@@ -14,7 +16,6 @@ from pydantic import TypeAdapter, ValidationError
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.memory import wrapped
 from tokenloom.schemas.options.parsing import unknown
-from tokenloom.tools.common.functions import function_named
 
 if TYPE_CHECKING:
     from tokenloom.graphs import Loader
@@ -70,7 +71,7 @@ def recipe_from_words(words: Sequence[str]) -> dict[str, Any]:
         if not has_value:
             text = "false" if negated else _next_value(flag, rest, types[name])
         if name in ("filter", "transform"):
-            recipe[name] = function_named(flag, text)
+            recipe[name] = _function_named(flag, text)
         elif name == "columns" and "=" in text and not text.startswith("{"):
             recipe[name] = (recipe.get(name) or {}) | _pairs(text)
         else:
@@ -130,3 +131,19 @@ def _fits(value: Any, annotation: Any, strict: bool = False) -> bool:
     except ValidationError:
         return False
     return True
+
+
+def _function_named(flag: str, name: str) -> Callable[[Any], Any]:
+    """Only a command line may name code: a recipe or a data file never does."""
+    remedy = "Write module:function, for a module in this folder or an installed one."
+    if ":" not in name:
+        raise OptionError(f"--{flag} {name} names no function. {remedy}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function: Callable[[Any], Any] = pkgutil.resolve_name(name.replace(".py:", ":"))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise OptionError(f"--{flag} {name}: {error}. {remedy}") from None
+    if not callable(function):
+        raise OptionError(f"--{flag} {name} is a {type(function).__name__}. {remedy}")
+    return function

@@ -8,7 +8,7 @@ import typer
 from tokenloom.tools.common.flags import Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.loaders import loader_to_view
 from tokenloom.tools.common.terminal import AsJson, say, say_json, say_table
-from tokenloom.tools.plan.figures import SOURCE_COLUMNS, run_figures, source_figures
+from tokenloom.tools.plan.page import SOURCE_COLUMNS, run_figures, source_figures
 
 
 def plan(target: Target, data: Any = None, **options: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A plan as one HTML page. It has no script and loads nothing, and every value in it is escaped."""
+"""A plan's figures as text, and as one HTML page, which has no script, loads nothing, and escapes every value."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tokenloom.tools.common.html import render
-from tokenloom.tools.plan.figures import SOURCE_COLUMNS, run_figures, short, source_figures
 
+SOURCE_COLUMNS = ("source", "tokens", "share", "drawn", "epochs", "lanes")
 _WIDTH, _HEIGHT = 800, 220
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -47,6 +47,40 @@ text { fill: CanvasText; font-size: 11px } line { stroke: #8885 } polyline { fil
 {% endfor %}</svg>
 {% endfor %}</html>
 """
+
+
+def short(amount: float) -> str:
+    """As in 1.8T."""
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if amount >= size * 0.9995:
+            return f"{amount / size:.3g}{letter}" if amount < size * 999.5 else f"{amount / size:,.0f}{letter}"
+    return f"{amount:.3g}"
+
+
+def source_figures(plan: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    return [
+        (
+            name,
+            f"{'' if one['exact'] else 'about '}{short(one['tokens'])}",
+            f"{one['share']:.1%}",
+            short(one["run_tokens"]),
+            f"{one['epochs']:,.2f}" + (f" of {one['max_epochs']:g}" if one["max_epochs"] else ""),
+            f"{one['lanes']:,}",
+        )
+        for name, one in plan["sources"].items()
+    ]
+
+
+def run_figures(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
+        ("tokens", short(plan["tokens"])),
+        ("steps", f"{plan['steps']:,}"),
+        ("ranks", f"{plan['world_size']:,}"),
+        ("lanes", f"{plan['lanes']:,}"),
+        ("good lanes for these ranks", f"{plan['good_lanes']:,}"),
+        ("buffers on each rank", f"{plan['memory_bytes'] / 2**20:,.0f} MiB"),
+        ("tokenized for each token used", f"{plan['repeated_work']:.2f}"),
+    ]
 
 
 def page_of(plan: Mapping[str, Any]) -> str:

@@ -61,8 +61,7 @@ class _Job:
         from tokenloom.graphs.recipe import loader_of
         from tokenloom.graphs.state.fingerprint import defaults_of
         from tokenloom.graphs.state.saved import read_header
-        from tokenloom.tools.prepare.layout import folders_for
-        from tokenloom.tools.prepare.output_folder import OutputFolder
+        from tokenloom.tools.prepare.output_folder import OutputFolder, folders_for
         from tokenloom.tools.prepare.parts import parts_of, versions_of
         from tokenloom.tools.prepare.recipe import recipe_to_store
 

@@ -57,7 +57,7 @@ def _code(function: Any) -> str:
         return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
-def steps_to_write(graph: str, loader: Loader, source: Source[Any]) -> list[GraphStep]:
+def _steps_to_write(graph: str, loader: Loader, source: Source[Any]) -> list[GraphStep]:
     """Those that lead to what is stored. The user's own must be among them, or they would be lost."""
     route = loader.assembly.chains.routes[source.name]
     if route.record_tokens:
@@ -79,7 +79,7 @@ def write_part(graph: str, source: Source[Any], loader: Loader, stem: Path) -> d
     """Writes files named like `stem`, unless the part gives nothing, and returns what was counted."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     with Ledger(loader.assembly.chains.policy.afresh()) as ledger:
-        records, steps = records_of(source, Interleave(source)), steps_to_write(graph, loader, source)
+        records, steps = records_of(source, Interleave(source)), _steps_to_write(graph, loader, source)
         WRITERS[graph](loader.assembly.chains.joined(records, steps, source), loader, stem)
     if not ledger.counts.get("records"):
         for file in stem.parent.iterdir():

@@ -30,7 +30,7 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and not len(value))
 
 
-def count_by_name(prefix: str, name: str, advice: str) -> None:
+def _count_by_name(prefix: str, name: str, advice: str) -> None:
     """Counts under a name that comes from the data. A loader keeps only so many apart, since its state holds them."""
     named, full = _named.setdefault(Ledger().policy, set()), prefix + name[:_LONGEST_NAME]
     if full in named or len(named) < _MOST_NAMES:
@@ -60,7 +60,7 @@ class UnusedFields:
         left = [str(name) for name in record if name not in used and not is_empty(record[name])]
         for name in dict.fromkeys([*left, *inner]) if inner else left:
             if not self.is_quiet(name):
-                count_by_name("unused/", name, self._advice(name[:_LONGEST_NAME]))
+                _count_by_name("unused/", name, self._advice(name[:_LONGEST_NAME]))
 
     def _advice(self, name: str) -> str:
         use = self._remedies.get(name, "a transform" if "." in name else "columns or a transform")

@@ -1,14 +1,17 @@
-"""Choosing a lane's rows of an indexed source, without reading them."""
+"""Choosing a lane's rows of an indexed source, and then reading them."""
 
 import numpy as np
 from numpy.typing import NDArray
+from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import key_of, permutation, permuted
-from tokenloom.nodes.core.node import Node, State
+from tokenloom.nodes.core.ledger import reject
+from tokenloom.nodes.core.node import Map, Node, State
 from tokenloom.nodes.core.window import changed_data
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.schemas.items import Places, offsets_of
+from tokenloom.schemas.errors import RecordError
+from tokenloom.schemas.items import Places, Records, offsets_of
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.origins import Origins
 
@@ -88,3 +91,22 @@ class Indices(Node[Places]):
         if 2 * drawn_to > low + high and high < self._stop:
             high = self._groups[group + 2]
         return slice(*np.searchsorted(self._starts, [low, high]))
+
+
+class Fetch(Map[Places, Records]):
+    takes, gives = Places, Records
+
+    def __init__(self, source: BaseNode[Places], data: Source[Options]) -> None:
+        super().__init__(source)
+        self._data = data
+
+    def apply(self, item: Places) -> Records:
+        records, kept = self._data.index.fetch(item.origins), []
+        for number, record in enumerate(records):
+            if isinstance(record, RecordError):
+                reject(record)
+            else:
+                kept.append(number)
+        if len(kept) == len(records):
+            return Records(records, item.origins, item.epoch)
+        return Records([records[number] for number in kept], item.origins.take(kept), item.epoch)

@@ -13,8 +13,7 @@ from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.records.columns import RenameColumns
 from tokenloom.nodes.io.records.functions import Filter, Transform
 from tokenloom.nodes.io.records.parse import Parse
-from tokenloom.nodes.io.sources.fetch import Fetch
-from tokenloom.nodes.io.sources.indices import Indices
+from tokenloom.nodes.io.sources.indices import Fetch, Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.sources.passes import Block
 from tokenloom.nodes.io.sources.source import Source
@@ -25,7 +24,7 @@ from tokenloom.schemas.options.common import Options
 
 def records_of(source: Source[Options], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
     """A source's records, parsed and as the user has changed them: those of `raw`, or else one whole pass."""
-    options, node = source.options, stored_records(source, raw)
+    options, node = source.options, _stored_records(source, raw)
     if options.columns:
         node = RenameColumns(node, options.columns)
     node = ChooseSplit(node, source.split_field)
@@ -34,7 +33,7 @@ def records_of(source: Source[Options], raw: BaseNode[Any] | None = None) -> Bas
     return Transform(node, options.transform) if options.transform else node
 
 
-def stored_records(source: Source[Options], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
+def _stored_records(source: Source[Options], raw: BaseNode[Any] | None = None) -> BaseNode[Records]:
     first = _without_other_files(source, raw or (Indices(source) if source.indexed else Interleave(source)))
     if getattr(first, "gives", None) is Places:
         return Fetch(first, source)
@@ -70,7 +69,7 @@ def with_all_fields(source: Source[Options]) -> Source[Options]:
 
 def whole_records(source: Source[Options]) -> Iterator[Any]:
     """As they are stored, with all their fields."""
-    return (record for block in stored_records(with_all_fields(source)) for record in block.values)
+    return (record for block in _stored_records(with_all_fields(source)) for record in block.values)
 
 
 def first_fields(source: Source[Options]) -> Collection[str]:

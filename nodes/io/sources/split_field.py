@@ -41,7 +41,7 @@ _MOST_RECORDS, _MOST_BYTES = 500_000, 256 * MIB
 _ROWS_AT_ONCE = 1 << 16
 
 
-def split_of(record: Any) -> str | None:
+def _split_of(record: Any) -> str | None:
     """None unless the field holds a word."""
     for name in SPLIT_FIELDS if isinstance(record, dict) else ():
         value = record.get(name)
@@ -78,7 +78,7 @@ class SplitField:
             if all(map(_LACKS_IT, records)) and (is_training(self._wanted) or self._all_are_chosen):
                 self._has_some |= bool(records)
                 return None
-        pairs = list(zip(map(split_of, records), (file for file, _ in origins), strict=True))
+        pairs = list(zip(map(_split_of, records), (file for file, _ in origins), strict=True))
         verdicts = {pair: self._is_wanted(*pair) or self._is_read_whole(pair[1]) for pair in set(pairs)}
         self._has_some |= any(verdicts.values())
         if all(verdicts.values()) or self._filter_chooses:
@@ -90,7 +90,7 @@ class SplitField:
         """Whether their records tell of splits, by the field or by a key that they lie under."""
         sample = islice(self._sample(files), _FIRST_RECORDS)
         with uncounted(silent=True):
-            return any(chosen_as(file) or (self.applies and split_of(record)) for record, file in sample)
+            return any(chosen_as(file) or (self.applies and _split_of(record)) for record, file in sample)
 
     def refuse_if_none_is_left(self) -> None:
         if self._has_some:
@@ -98,7 +98,7 @@ class SplitField:
         found: set[tuple[str | None, DataFile]] = set()
         with uncounted(silent=True):
             for record, file in self._sample(self._files):
-                if (pair := (split_of(record), file)) not in found:
+                if (pair := (_split_of(record), file)) not in found:
                     if self._is_wanted(*pair) or self._is_read_whole(file):
                         self._has_some = True
                         return
@@ -155,7 +155,7 @@ class SplitField:
             is_meant = bool(names) or (is_held_out(self._wanted) and self.is_chosen(file))
             with uncounted(silent=True):
                 sample = islice(self._sample([file]), _FIRST_RECORDS if is_meant else 0)
-                splits = {split for record, _ in sample if (split := split_of(record))}
+                splits = {split for record, _ in sample if (split := _split_of(record))}
             others = [
                 one for one in splits if names and is_held_out(one) and not any(is_of(one, name) for name in names)
             ]
@@ -176,8 +176,8 @@ class SplitField:
             sample = islice(self._sample(self._files), _FIRST_RECORDS)
             records: list[Any] = []
             with suppress(FileError):  # It is raised when the run reads that file.
-                records.extend(record for record, _ in sample if split_of(record))
-            found = sorted({split_of(record) or "" for record in records})
+                records.extend(record for record, _ in sample if _split_of(record))
+            found = sorted({_split_of(record) or "" for record in records})
             words = [word for word in found if is_held_out(word) or is_training(word)][:16]
             words += chain(*WORDS_OF.values())
             for record in records[:: len(records) // 64 + 1]:

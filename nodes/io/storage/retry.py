@@ -47,8 +47,8 @@ def retried(attempt: Callable[[], T], url: str, options: ReadOptions, progress: 
         except Exception as error:
             if getattr(error, "errno", None) in DISK_FULL:
                 raise
-            cause, asked, now = cause_of(error), max(0, wait_asked_for(error)), time.monotonic()
-            if remedy := remedy_for_refusal(error, url):
+            cause, asked, now = _cause_of(error), max(0, wait_asked_for(error)), time.monotonic()
+            if remedy := _remedy_for_refusal(error, url):
                 raise ReadError(f"{url}: access is refused ({cause}). {remedy}") from None
             if since is None or progress() - reached > (now - since) * _LEAST_BYTES_PER_SECOND:
                 reached, since, delay, granted = progress(), now, FIRST_WAIT, 0.0
@@ -106,12 +106,12 @@ def _result(task: Task[T], seconds: float, progress: Progress) -> T:
             raise TimeoutError(f"{what} within read_timeout={seconds:g}")
 
 
-def cause_of(error: Exception) -> str:
+def _cause_of(error: Exception) -> str:
     """Without the query of a signed URL or the login of a proxy, which are secrets."""
     return printable(re.sub(r"\?\S+|(?<=//)[^/\s]*@", "", " ".join(f"{type(error).__name__}: {error}".split())))[:600]
 
 
-def remedy_for_refusal(error: Exception, url: str) -> str | None:
+def _remedy_for_refusal(error: Exception, url: str) -> str | None:
     """None if asking again may help."""
     status, _ = _reply(error)
     by_status = isinstance(status, int) and 400 <= status < 500 and status not in _WORTH_ANOTHER_TRY

@@ -1,27 +1,62 @@
 """What the nodes that read chats share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration, Kept, Once
 from tokenloom.nodes.core.keywords import checks_keywords
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map, Out
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
-from tokenloom.nodes.steps.chat.joined import JoinedEncoder
-from tokenloom.nodes.steps.chat.limits import Limits
+from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
 from tokenloom.nodes.steps.chat.reader import ChatReader, Task
 from tokenloom.nodes.steps.chat.record_fields import Conventions
 from tokenloom.nodes.steps.chat.roles import Roles
+from tokenloom.nodes.steps.chat.span_tokenizer import Example
 from tokenloom.nodes.steps.chat.template import ANY_DAY, DATE, digest_of_sources, prints_date, sources_of
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.chat import TrainOn
+
+
+class Limits(NamedTuple):
+    seq_len: int
+    overlong: str
+    min_length: int
+
+
+def within_limits(sides: Sequence[Example], limits: Limits, cut_at: int | None = None) -> Sequence[Example]:
+    """A row's examples, truncated at `cut_at` or seq_len if need be. If one must go all do, with a counted reason."""
+    lengths = [len(side.ids) for side in sides]
+    longest, cut = max(lengths), 0
+    if min(lengths) < limits.min_length:
+        count("dropped/too_short")
+        return ()
+    if longest > limits.seq_len:
+        if limits.overlong == "error":
+            remedy = 'Raise seq_len, or pass overlong="drop" or "truncate".'
+            raise RecordError(f"{longest:,} tokens are more than seq_len={limits.seq_len}", remedy, kind="too_long")
+        if limits.overlong == "drop":
+            count("dropped/too_long")
+            return ()
+        limit = limits.seq_len if cut_at is None else cut_at
+        sides = [Example(ids[:limit], loss[:limit]) for ids, loss in sides]
+        cut = sum(lengths) - sum(len(side.ids) for side in sides)
+    for side in sides:
+        # Nothing predicts the first token, so it is no target.
+        if side.loss.tobytes().find(1, 1) < 0:
+            count("dropped/no_target")
+            return ()
+    if cut:
+        count("cut/too_long")
+        count("cut/too_long_tokens", cut)
+    return sides
 
 
 class ChatNode(Map[Records, Out]):

@@ -12,9 +12,8 @@ from tokenloom.nodes.steps.chat.shape import Closers, Shape, cannot_tell
 from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, END_OF_THOUGHT, Skeleton
 from tokenloom.nodes.steps.chat.span_tokenizer import Rendered, SpanTokenizer
 from tokenloom.nodes.steps.chat.spelling import Spellings
-from tokenloom.nodes.steps.chat.stops import Stops
 from tokenloom.nodes.steps.chat.template import Template, is_flat, is_plain
-from tokenloom.nodes.steps.chat.turn_tokens import TurnTokens
+from tokenloom.nodes.steps.chat.turn_tokens import Stops, TurnTokens
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import IdleOptionError, OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat

@@ -6,24 +6,25 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any, Literal
 
+import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
 from tokenloom.nodes.io.records.each import DROP, each_record
-from tokenloom.nodes.steps.chat.base import ChatNode, refuse_without_template
+from tokenloom.nodes.io.records.unused import is_empty
+from tokenloom.nodes.steps.chat.base import ChatNode, Limits, refuse_without_template, within_limits
 from tokenloom.nodes.steps.chat.consistency import consistency_of
-from tokenloom.nodes.steps.chat.joined import JoinedEncoder
-from tokenloom.nodes.steps.chat.limits import Limits, within_limits
+from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
 from tokenloom.nodes.steps.chat.reader import Task
-from tokenloom.nodes.steps.chat.ready import has_ids, has_labels, ready_examples
 from tokenloom.nodes.steps.chat.record_fields import id_of
 from tokenloom.nodes.steps.chat.skeleton import too_many
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Rendered
 from tokenloom.nodes.steps.tokens.documents import documents_of
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
-from tokenloom.nodes.steps.tokens.ready_loss import READY_FIELDS
+from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, ready_documents
+from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.items import Documents, Records, Row, RowBlock
 from tokenloom.schemas.options.chat import TrainOn
 from tokenloom.schemas.records.chat import Chat
@@ -32,6 +33,7 @@ Fields = dict[str, Any]
 Sides = Sequence[Rendered | Example]
 _MOST_SPLIT_MESSAGES = 100_000
 """Each exchange repeats all those before it, so their sum grows with the square of a chat's length."""
+_NO_LABELS = 'Give it "labels" or a "completion_mask", or pass train_on="all" for loss on every token.'
 
 
 class _Encode(ChatNode[Out]):
@@ -99,7 +101,7 @@ class EncodeChats(_Encode[Documents]):
     def render(self, record: Any) -> list[Sides]:
         if self._is_ready(record):
             self.reader.unused.report(record, READY_FIELDS)
-            return [[one] for one in ready_examples(record, self._vocabulary, self.train_on, self._split_turns)]
+            return [[one] for one in _ready_examples(record, self._vocabulary, self.train_on, self._split_turns)]
         chats = self.reader.chats(record)
         if self._split_turns:
             chats = [part for chat in chats for part in _exchanges(chat)]
@@ -107,7 +109,7 @@ class EncodeChats(_Encode[Documents]):
 
     def _is_ready(self, record: Any) -> bool:
         """Ids without labels give way to a chat beside them, which knows what has loss."""
-        return has_ids(record) and (has_labels(record) or not self.reader.fields_used(record))
+        return _has_ids(record) and (_has_labels(record) or not self.reader.fields_used(record))
 
     def apply(self, item: Records) -> Documents:
         rows = self.encoded(item)
@@ -185,3 +187,29 @@ class EncodePairs(_Encode[RowBlock]):
             fields |= {"rejected": rejected.ids, "rejected_loss": rejected.loss}
             rows.append(Row(fields, origin, len(chosen.ids) + len(rejected.ids), item.epoch))
         return RowBlock(rows, item.epoch)
+
+
+def _has_ids(record: Any) -> bool:
+    return isinstance(record, dict) and "input_ids" in record and not is_empty(record["input_ids"])
+
+
+def _has_labels(record: dict[str, Any]) -> bool:
+    return not all(is_empty(record.get(name)) for name in ("labels", *LOSS_MASKS))
+
+
+def _ready_examples(record: dict[str, Any], vocabulary: Vocabulary, train_on: str, split_turns: bool) -> list[Example]:
+    documents = ready_documents(record)
+    is_labelled = documents[0].loss is not None
+    if not is_labelled and train_on != "all":
+        problem = "the record has ready ids, and nothing that tells its prompt from its answer"
+        raise RecordError(problem, _NO_LABELS, kind="ids_without_labels", field="input_ids")
+    if split_turns or (is_labelled and train_on != "assistant"):
+        option = "split_turns" if split_turns else f'train_on="{train_on}"'
+        problem = f"{option} does not apply to ready ids, whose labels or masks say what has loss"
+        raise RecordError(problem, "Leave it out for these records.", kind="option_not_for_ids", field="input_ids")
+    return [
+        Example(
+            vocabulary.check(ids, "input_ids").astype(np.int32), np.ones(len(ids), np.bool_) if loss is None else loss
+        )
+        for ids, loss in documents
+    ]

@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.unused import UnusedFields
+from tokenloom.nodes.steps.chat.cells import decoded, mistyped
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
-from tokenloom.nodes.steps.chat.joined import JoinedEncoder
+from tokenloom.nodes.steps.chat.left_out import MEDIA_FIELDS, refuse_other_parts, refuse_placeholders, unprinted
 from tokenloom.nodes.steps.chat.marks import LOSS_FLAGS, refuse_other_marks
-from tokenloom.nodes.steps.chat.nested_pairs import unnested
 from tokenloom.nodes.steps.chat.normalise import normalise
-from tokenloom.nodes.steps.chat.plain_text import as_they_are
+from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder, as_they_are
 from tokenloom.nodes.steps.chat.record_fields import Conventions
 from tokenloom.nodes.steps.chat.roles import USUAL_ROLES, unknown_role
 from tokenloom.nodes.steps.chat.template import MANY_MESSAGES
-from tokenloom.nodes.steps.chat.text_only import MEDIA_FIELDS, refuse_other_parts, refuse_placeholders
-from tokenloom.nodes.steps.chat.unprinted import unprinted
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
 
@@ -24,6 +22,7 @@ _REMEDIES = dict.fromkeys(MEDIA_FIELDS, "it to graphs.multimodal as a modality's
 }
 _COPIES = ("prompt", "text", "messages")
 """Many datasets keep a second copy of the question or the chat under these names."""
+Record = dict[str, Any]
 
 
 class Task(NamedTuple):
@@ -83,7 +82,7 @@ class ChatReader:
                 return {"messages": record}
             raise RecordError("the record should be an object", "Mend the record.", kind="mistyped_field")
         own = self._task.own_fields
-        return unnested({name: value for name, value in record.items() if name not in own} if own else record)
+        return _unnested({name: value for name, value in record.items() if name not in own} if own else record)
 
     def _is_usual(self, chat: Chat) -> bool:
         """Whether it holds nothing to adapt, to report, to refuse or to drop."""
@@ -137,3 +136,36 @@ def _is_blank(message: dict[str, Any], blanks: Collection[str]) -> bool:
     if isinstance(words, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in words):
         words = "".join(str(part.get("text")) for part in words)
     return isinstance(words, str) and words.strip() in blanks and "tool_calls" not in message
+
+
+def _unnested(record: Record) -> Record:
+    """Any other record is returned itself."""
+    if "preferred_output" in record and isinstance(request := decoded(record.get("input")), dict):  # OpenAI
+        return _without(record, "input") | request
+    if "contents" in record and (scored := decoded(record.get("completions"))):  # Gemini
+        sides = _sides(scored, "completions", "score", (1, 0))
+        return _without(record, "completions") | {name: side.get("completion") for name, side in sides.items()}
+    messages = record.get("messages")
+    if type(messages) is list and messages and type(last := messages[-1]) is dict and last.get("candidates"):  # Bedrock
+        sides = _sides(last["candidates"], "candidates", "preferenceLabel", ("preferred", "non-preferred"))
+        answers = {name: {"role": "assistant", "content": side.get("content")} for name, side in sides.items()}
+        return record | {"messages": messages[:-1]} | answers
+    if type(chosen := record.get("chosen")) is dict and "messages" in chosen:  # LMFlow
+        rejected = record.get("rejected")
+        if not isinstance(rejected, dict) or any(chosen.get(key) != rejected.get(key) for key in ("system", "tools")):
+            raise mistyped("rejected", 'an object with the "system" and "tools" of "chosen"')
+        return (
+            _without(chosen, "messages") | record | {"chosen": chosen["messages"], "rejected": rejected.get("messages")}
+        )
+    return record
+
+
+def _without(record: Record, name: str) -> Record:
+    return {key: value for key, value in record.items() if key != name}
+
+
+def _sides(items: Any, field: str, key: str, marks: tuple[Any, Any]) -> dict[str, Record]:
+    found = [each.get(key) if isinstance(each, dict) else None for each in items] if isinstance(items, list) else []
+    if len(found) != 2 or not all(mark in found for mark in marks):
+        raise mistyped(field, f'two objects, whose "{key}" is {marks[0]!r} and {marks[1]!r}')
+    return {name: items[found.index(mark)] for name, mark in zip(("chosen", "rejected"), marks, strict=True)}

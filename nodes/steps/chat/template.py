@@ -2,15 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import Environment, TemplateSyntaxError, nodes
 from jinja2.runtime import Context
 
 from tokenloom.nodes.core.digests import digest
-from tokenloom.nodes.steps.chat.loop_steps import takes_more_steps
 from tokenloom.nodes.steps.chat.skeleton import REASONING, refuse_past_the_marks, too_many
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat
@@ -25,6 +26,7 @@ _SCALARS = {str, int, float, bool}
 _OWN_ARGUMENTS = {"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt"}
 _OWN_ARGUMENTS |= {"continue_final_message"}
 _SETS_OWN = "chat_template_kwargs cannot set {!r}: the loader renders each chat whole"
+_COUNTED = "tokenloom_counted"
 
 
 class Template:
@@ -83,7 +85,7 @@ class Template:
         messages = list(map(_in_parts, chat.messages)) if self._wraps_strings else self.readable(chat).messages
         given = {"messages": messages, "tools": chat.tools or self._tools, "add_generation_prompt": False}
         variables = self._names | self._own_variables(chat.variables or {}) | given
-        if takes_more_steps(_MOST_LOOP_STEPS, compiled.environment, source, variables):
+        if _takes_more_steps(_MOST_LOOP_STEPS, compiled.environment, source, variables):
             raise too_many(
                 f"the chat template's loops take more than {_MOST_LOOP_STEPS:,} steps for {len(messages):,} messages"
             )
@@ -209,3 +211,29 @@ def _on_date(source: str, day: str | None) -> tuple[str, Any]:
     if day:
         source = _CLOCK.sub(lambda call: repr(date.fromisoformat(day).strftime(call[2])), source)
     return source, _compile_jinja_template(source)
+
+
+def _takes_more_steps(most: int, environment: Environment, source: str, variables: dict[str, Any]) -> bool:
+    """Whether its loops go round more often than that. Gemma 4's go through all earlier messages for each one."""
+    steps = 0
+
+    def counted(items: Iterable[Any]) -> Iterator[Any]:
+        nonlocal steps
+        for item in items:
+            steps += 1
+            if steps > most:
+                raise OverflowError
+            yield item
+
+    with suppress(Exception):  # The real rendering tells of any other fault.
+        _counting(environment, source).render(variables | {_COUNTED: counted})
+    return steps > most
+
+
+@lru_cache(maxsize=8)
+def _counting(environment: Environment, source: str) -> Any:
+    tree = environment.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Call(nodes.Name(_COUNTED, "load"), [loop.iter], [], None, None)
+    tree.set_environment(environment)
+    return environment.from_string(tree)

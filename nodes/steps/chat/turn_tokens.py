@@ -1,8 +1,9 @@
-"""The tokens that open or close a turn. A message that spells one must not forge a turn."""
+"""The tokens that open or close a turn: which they are, and what closes one in a template that has none."""
 
 import re
 from typing import Any
 
+from tokenloom.nodes.steps.chat.align import Span
 from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, SPARE_MARK, calls_with
 from tokenloom.nodes.steps.chat.template import Template
 from tokenloom.nodes.steps.tokens.encoder import Encoder
@@ -14,9 +15,12 @@ _OF_THOUGHT = re.compile("think|thought|reason", re.IGNORECASE)
 _MESSAGES: list[dict[str, Any]] = [{"role": role, "content": SPARE_MARK} for role in ("system", "user", "assistant")]
 _SYSTEM, _USER, _ANSWER = _MESSAGES
 _RESULT = {"role": "tool", "name": "f", "tool_call_id": "call12345", "content": "a"}
+_QUESTION = {"role": "user", "content": "a"}
 
 
 class TurnTokens:
+    """A message that spells one must not forge a turn."""
+
     def __init__(self, template: Template, encoder: Encoder, added: re.Pattern[str]) -> None:
         """`added` matches the tokenizer's added tokens."""
         tokenizer, alone = encoder.tokenizer, template.attempt(Chat([_USER, _ANSWER]))
@@ -68,3 +72,43 @@ class TurnTokens:
                 break
             end = stop.start()
         return words[:end]
+
+
+class Stops:
+    """GLM, for one, ends its turn by writing the header of whoever speaks next."""
+
+    def __init__(self, template: Template, added: re.Pattern[str]) -> None:
+        """`added` matches the tokenizer's added tokens."""
+        self._template, self._added = template, added
+        before, mark, after = template.attempt(Chat([_QUESTION, _ANSWER])).rpartition(SPARE_MARK)
+        self.has_own = not (before and mark) or added.search(after) is not None
+        """Whether the template ends an answer with a token of its own."""
+        self.header = "" if self.has_own else self._header_after(_ANSWER, "user")
+        """The user's, if that is what ends an answer."""
+        if self.header:
+            self._after_call = (
+                self._header_after(_ANSWER | {"tool_calls": calls_with({"a": "a"})}, "tool") or self.header
+            )
+            self._headers = {self.header, self._after_call, self._header_after(_ANSWER, "system")} - {""}
+
+    def closed(self, chat: Chat, text: str) -> str:
+        """The text with the header that ends its last answer, which the template leaves out."""
+        last = chat.messages[-1]
+        return (
+            text if last["role"] != "assistant" else text + (self._after_call if "tool_calls" in last else self.header)
+        )
+
+    def with_header(self, text: str, span: Span) -> Span:
+        start, stop = span
+        found = self._added.search(text, stop)
+        ends_turn = found and found[0] in self._headers and not text[stop : found.start()].strip()
+        return (start, found.end()) if found and ends_turn else span
+
+    def _header_after(self, answer: dict[str, Any], role: str) -> str:
+        tools = [ANY_TOOL] if "tool_calls" in answer else None
+        alone, followed = (
+            self._template.attempt(Chat([_QUESTION, answer, *more], tools)).rpartition(SPARE_MARK)[2]
+            for more in ([], [{"role": role, "content": "a"}])
+        )
+        found = self._added.match(followed.removeprefix(alone).lstrip())
+        return found[0] if found else ""

@@ -1,4 +1,6 @@
-"""A second shuffle, for rows whose neighbours are alike, such as one book's windows."""
+"""Ordering rows anew: to part neighbours that are alike, or to bring those of like length together."""
+
+from collections.abc import Collection
 
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
@@ -6,7 +8,7 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
-from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Row
 
 
@@ -38,3 +40,36 @@ class ShuffleCutRows(ShuffleRows):
     ) -> None:
         rows = shuffle_window // (geometry.cut_rows_bytes_per_token * seq_len * geometry.dividing_the_window(lanes))
         super().__init__(source, min(max(rows, geometry.fewest_cut_rows), geometry.most_cut_rows), key)
+
+
+class GroupByLength(ShuffleRows):
+    """Sorts fixed windows of rows and permutes fixed chunks of them, so the order does not depend on the batch size.
+
+    The rows of several `sources` belong to different epochs, so there a change of epoch does not close a window.
+    """
+
+    after_mix, key_purpose = True, "lengths"
+
+    def __init__(
+        self, source: BaseNode[Row], key: int = 0, *, sources: Collection[str] = (), geometry: Geometry = GEOMETRY
+    ) -> None:
+        super().__init__(source, geometry.length_window_rows, key)
+        self._chunk, self.within_epoch = geometry.length_chunk_rows, len(sources) <= 1
+        self._long_row = geometry.long_row_tokens
+
+    def size(self, item: Row) -> int:
+        """A long row takes the place of several."""
+        return -(-item.tokens // self._long_row) or 1
+
+    def cut(self, items: list[Row], skip: int, last: bool) -> tuple[list[Row], int]:
+        if not last and len(items) < self.wanted:
+            # Long rows have closed the window early. A short chunk would shift all later ones off the batches' edges.
+            items = items[: len(items) - len(items) % self._chunk] or items
+        return super().cut(items, skip, last)[0], sum(map(self.size, items))
+
+    def order(self, rows: list[Row], key: int) -> list[Row]:
+        rows = sorted(rows, key=lambda row: -row.tokens)
+        whole = len(rows) // self._chunk
+        # A short chunk stays last, where it shifts no other off the batches' edges.
+        chunks = [*permutation(key, whole).tolist(), whole]
+        return [row for chunk in chunks for row in rows[chunk * self._chunk : (chunk + 1) * self._chunk]]

@@ -12,9 +12,8 @@ from tokenizers.models import Unigram
 
 from tokenloom.nodes.core.digests import digest
 from tokenloom.nodes.core.node import FirstRecords
-from tokenloom.nodes.steps.tokens.fast_engine import Encoded, FastEngine
+from tokenloom.nodes.steps.tokens.fast_engine import Encoded, FastEngine, probe_texts
 from tokenloom.nodes.steps.tokens.loading import load_tokenizer
-from tokenloom.nodes.steps.tokens.probes import probe_texts
 from tokenloom.nodes.steps.tokens.spelt import Spelt
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import offsets_of, unjoin

@@ -20,12 +20,11 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
-from tokenloom.nodes.steps.tokens.documents import IdArray, long_enough
+from tokenloom.nodes.steps.tokens.documents import IdArray, document_frame, frame_of_text, framed, long_enough
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded
-from tokenloom.nodes.steps.tokens.framing import document_frame, frame_of_text, framed
 from tokenloom.nodes.steps.tokens.ready_ids import check_ids, in_range
-from tokenloom.nodes.steps.tokens.ready_loss import LOSS_MASKS, READY_FIELDS, Ready, ready_documents
+from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, Ready, ready_documents
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Documents, Records, offsets_of, unjoin

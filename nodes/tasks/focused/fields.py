@@ -13,9 +13,8 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
-from tokenloom.nodes.steps.tokens.documents import IdArray, documents_of
+from tokenloom.nodes.steps.tokens.documents import IdArray, document_frame, documents_of
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.nodes.steps.tokens.framing import document_frame
 from tokenloom.nodes.steps.tokens.ready_ids import check_ids
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.items import Documents, Records, unjoin

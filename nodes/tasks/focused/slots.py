@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
-from tokenloom.nodes.core.node import Stage, State
+from tokenloom.nodes.core.node import Map, Stage, State
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.tasks.focused.held import Held, RowsAt
 from tokenloom.schemas.errors import OptionError
@@ -142,3 +143,23 @@ class SlotPack(Stage[Row, Row]):
         count("cut/tail_tokens", left)
         self._slots = [_Slot([]) for _ in self._slots]
         return False
+
+
+class PadDocuments(Map[Row, Row]):
+    """A document's first token loses its loss too, since the last padding of another comes before it."""
+
+    takes = gives = Row
+    costly = False
+
+    @checks_keywords
+    def __init__(self, source: BaseNode[Row], multiple: PositiveInt, pad_id: int) -> None:
+        super().__init__(source)
+        self._multiple, self._pad_id = multiple, pad_id
+
+    def apply(self, item: Row) -> Row:
+        ids, loss = item.fields["input_ids"], item.fields["loss"]
+        room = -len(ids) % self._multiple
+        ids = np.concatenate([ids, np.full(room, self._pad_id, ids.dtype)])
+        loss = np.concatenate([loss, np.zeros(room, bool)])
+        loss[0] = False
+        return replace(item, fields={**item.fields, "input_ids": ids, "loss": loss}, tokens=len(ids))

@@ -1,9 +1,10 @@
 """From instruction records to documents."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ledger import count
@@ -14,9 +15,10 @@ from tokenloom.nodes.io.records.unused import UnusedFields, is_empty
 from tokenloom.nodes.steps.chat.cells import as_words
 from tokenloom.nodes.steps.tokens.documents import documents_of
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.nodes.tasks.instruct.join import encode_joined
-from tokenloom.schemas.items import Documents, Records
-from tokenloom.schemas.records.instruction import InstructionRecord
+from tokenloom.schemas.items import Documents, Records, unjoin
+from tokenloom.schemas.records.chat import InstructionRecord
+
+_AROUND = 32
 
 
 class TokenizeInstructions(Map[Records, Documents]):
@@ -71,3 +73,33 @@ class TokenizeInstructions(Map[Records, Documents]):
             ],
             extras=[{"id": record.get("id")} for record in records.values],
         )
+
+
+def encode_joined(encoder: Encoder, pairs: Sequence[tuple[str, str]]) -> list[tuple[NDArray[np.int32], int]]:
+    """The ids of each question and answer as one text, and how many of them lie wholly before the answer.
+
+    The fast engine gives no offsets, and Hugging Face's cost too much for a whole long text. So Hugging Face tokenizes
+    only a few characters around the join, and the ids show whether that sample was divided as the whole text was.
+    Unlike adding up token lengths, as chats do, this also serves tokenizers that add a space, such as Llama 2's.
+    """
+    wholes = unjoin(*encoder.encode([question + answer for question, answer in pairs]))
+    # A tail starts as the sample does and ends as the whole does, so it carries a position from one to the other.
+    tails = unjoin(*encoder.encode([question[-_AROUND:] + answer for question, answer in pairs]))
+    results = []
+    for (question, answer), whole, tail in zip(pairs, wholes, tails, strict=True):
+        sample, before = _by_offsets(encoder, question[-_AROUND:], answer[:_AROUND])
+        shift = len(whole) - len(tail)
+        agree = (
+            0 < before < len(sample)
+            and before + shift > 0
+            and sample[: before + 1] == tail[: before + 1].tolist()
+            and np.array_equal(tail[before - 1 :], whole[before + shift - 1 :])
+        )
+        results.append((whole, before + shift if agree else _by_offsets(encoder, question, answer)[1]))
+    return results
+
+
+def _by_offsets(encoder: Encoder, question: str, answer: str) -> tuple[list[int], int]:
+    encoding = encoder.backend.encode(question + answer, add_special_tokens=False)
+    in_answer = (number for number, (_, end) in enumerate(encoding.offsets) if end > len(question))
+    return encoding.ids, next(in_answer, len(encoding))

@@ -8,7 +8,7 @@ from tokenloom.nodes.tasks.media.audio import AudioPreprocessor
 from tokenloom.nodes.tasks.media.files import bad_item
 from tokenloom.nodes.tasks.media.images import ImagePreprocessor
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.modality import AudioSettings, ImageSettings, Modality
+from tokenloom.schemas.options.multimodal import AudioSettings, ImageSettings, Modality
 
 _WIDEST = 1 << 24
 """A width that comes from a record must not fill the memory."""

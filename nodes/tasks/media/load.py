@@ -1,10 +1,13 @@
-"""Reading and preprocessing the items of this rank's rows."""
+"""Reading and preprocessing the items and the task labels of this rank's rows, and batching them."""
 
+import io
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Once
@@ -12,13 +15,13 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.each_row import EachRow, has_failed
-from tokenloom.nodes.tasks.media.files import reading_from
+from tokenloom.nodes.steps.batch.padded import LabelPadded
+from tokenloom.nodes.tasks.media.files import bad_item, read_item, reading_from
 from tokenloom.nodes.tasks.media.items import check_patches, preprocess_of
 from tokenloom.nodes.tasks.media.root import Roots
-from tokenloom.nodes.tasks.media.tasks import task_label
 from tokenloom.schemas.errors import DataError, RecordError
 from tokenloom.schemas.items import Row, Step
-from tokenloom.schemas.options.modality import Modalities
+from tokenloom.schemas.options.multimodal import Modalities
 
 _MOST_TRIES = 1000
 
@@ -70,3 +73,51 @@ class LoadMedia(EachRow):
                     fault = fault or error.at(*row.origins[0])
         problem = f"no row's items load, in a whole batch nor among the first {_MOST_TRIES:,} rows of the data"
         raise DataError(problem, f"The first fault: {fault}", kind="no_rows")
+
+
+def task_label(value: Any, column: str) -> torch.Tensor:
+    """From numbers, or from the .npy file that a path, or a list's first entry, names."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str):
+        return _from_file(first)
+    try:
+        return torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        problem = f'the field "{column}" should hold numbers in a regular shape, or name a .npy file'
+        raise RecordError(problem, "Mend the record.", kind="bad_task_label", field=column) from None
+
+
+def _from_file(path: str) -> torch.Tensor:
+    data = io.BytesIO(read_item(path))
+    try:
+        array = np.lib.format.read_array(data, allow_pickle=False)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except Exception:  # The bytes are in memory, and a damaged header raises errors of many types.
+        raise bad_item(
+            path, "is no .npy file of numbers (pickled objects are never loaded)", "bad_task_label"
+        ) from None
+
+
+class LabelMultimodal(LabelPadded):
+    """Adds each modality's items, as a list for each row, and any `task_labels` with their `task_mask`."""
+
+    targets_in = LabelPadded.targets_in
+
+    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+        first = rows[0].fields
+        batch = super().arrays(rows) | {name: [row.fields["items"][name] for row in rows] for name in first["items"]}
+        if first["tasks"]:
+            batch["task_labels"] = {column: _stacked(rows, column) for column in first["tasks"]}
+            batch["task_mask"] = np.array([not row.filler for row in rows])
+        return batch
+
+
+def _stacked(rows: list[Row], column: str) -> torch.Tensor:
+    places = {row.fields["tasks"][column].shape: row.origins[0] for row in rows if not row.filler}
+    if len(places) > 1:
+        (other_shape, (file, position)), (shape, place), *_ = places.items()
+        problem = (
+            f'the label "{column}" has the shape {list(shape)}, but {list(other_shape)} at {file.describe(position)}'
+        )
+        raise DataError(problem, "Give all of a task's labels one shape.", kind="task_shape").at(*place)
+    return torch.stack([row.fields["tasks"][column] for row in rows])

@@ -1,25 +1,55 @@
-"""Choosing the tokens to predict, and hiding them (Devlin et al., "BERT")."""
+"""Masked language modelling (Devlin et al., "BERT"): a row's tokens, hiding some, and the batch."""
 
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import random_for
 from tokenloom.nodes.core.keywords import checks_keywords
+from tokenloom.nodes.core.ledger import count, tell
 from tokenloom.nodes.core.node import Map
-from tokenloom.nodes.steps.batch.collate import padded
-from tokenloom.nodes.steps.batch.each_row import has_failed
+from tokenloom.nodes.io.records.conform import RecordSchema
+from tokenloom.nodes.steps.batch.collate import Collate, padded
+from tokenloom.nodes.steps.batch.each_row import EachRow, has_failed
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.batch import IGNORE_INDEX
-from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.errors import RecordError, SchemaError
 from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.common import Probability
 from tokenloom.schemas.options.context import MaskScheme
+from tokenloom.schemas.records.window import TokensRecord
 
 # The "bert" scheme's shares of the chosen tokens. The rest stay as they are.
 _MASKED, _REPLACED = 0.8, 0.1
+_NO_TARGET = (
+    "A batch has no target. A model that takes the mean loss, as BERT does, then reports NaN, with a gradient of 0. If "
+    "it is a rank's filler at an epoch's end, pass drop_last=True, or log only where batch.info.num_targets is not 0."
+)
+
+
+class LeadingTokens(EachRow):
+    """From a "record" to "input_ids": the first `seq_len` of its "token_ids". Packed rows pass as they are."""
+
+    costly = False
+
+    @checks_keywords
+    def __init__(self, source: BaseNode[Step], seq_len: PositiveInt, encoder: Encoder | None = None) -> None:
+        super().__init__(source)
+        self._seq_len, self._vocabulary, self._schema = seq_len, Vocabulary(encoder), RecordSchema(TokensRecord)
+
+    def wants(self, row: Row) -> bool:
+        return "record" in row.fields
+
+    def fields_of(self, row: Row) -> dict[str, Any]:
+        ids = self._schema.one(row.fields["record"])["token_ids"]
+        if not len(ids):
+            remedy = 'Remove the row, or pass on_error="skip".'
+            raise RecordError('"token_ids" is empty', remedy, kind="too_few_tokens", field="token_ids")
+        count("cut/tokens_past_seq_len", max(0, len(ids) - self._seq_len))
+        return {"input_ids": self._vocabulary.check(ids[: self._seq_len], "token_ids")}
 
 
 class MaskTokens(Map[Step, Step]):
@@ -87,3 +117,34 @@ class MaskTokens(Map[Step, Step]):
 
 def _may_have_loss(fields: dict[str, Any]) -> Any:
     return fields["labels"] != IGNORE_INDEX if "labels" in fields else fields.get("loss")
+
+
+class LabelMasked(Collate):
+    """Pads the rows of MaskTokens to `seq_len`, or else to the longest: `input_ids`, `labels` and `attention_mask`."""
+
+    shifted_loss = False
+
+    @checks_keywords
+    def __init__(self, source: BaseNode[Step], encoder: Encoder, seq_len: PositiveInt | None = None) -> None:
+        super().__init__(source)
+        if not self.follows_masker:
+            raise SchemaError("LabelMasked takes rows with hidden tokens. Put MaskTokens before it.")
+        self._pad_id, self._mask_id, self._seq_len = encoder.pad_id or 0, encoder.need("mask"), seq_len
+
+    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+        if "contexts" in rows[0].fields:
+            raise SchemaError("LabelMasked would leave out the rows' contexts. Use PlaceContexts.")
+        tokens = [row.fields["input_ids"] for row in rows]
+        ids = padded(tokens, self._pad_id, self._seq_len)
+        labels = padded([row.fields["labels"] for row in rows], self.ignore_index, self._seq_len)
+        present = np.arange(ids.shape[1]) < np.array([[len(row)] for row in tokens])
+        return {"input_ids": ids, "labels": labels, "attention_mask": present.astype(np.int64)}
+
+    def count_targets(self, arrays: dict[str, Any]) -> int:
+        targets = super().count_targets(arrays)
+        if not targets:
+            tell("no target", _NO_TARGET)
+        return targets
+
+    def stand_in(self) -> dict[str, Any]:
+        return {"input_ids": np.array([self._mask_id]), "labels": np.array([self.ignore_index])}

@@ -1,8 +1,11 @@
-"""Refusing a chat about an image, a sound or anything else that the batch would not hold."""
+"""Finding what a chat holds and its row would not: media, and keys that the template does not print."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tokenloom.nodes.io.records.unused import is_empty
+from tokenloom.nodes.steps.chat.skeleton import REASONING
+from tokenloom.nodes.steps.chat.template import Template
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
 
@@ -10,6 +13,8 @@ _MEDIA = ("image", "audio", "video")
 _OF_SERVICES = ("document", "search_result", "searchResult", "input_file")
 """Any other list is a tool's own result."""
 MEDIA_FIELDS = {name: f"<{kind}>" for kind in _MEDIA for name in (kind, f"{kind}s")}
+# The encoder counts it where these are lost.
+_WATCHED = {"role", "content", "tool_calls", *REASONING}
 
 
 def _needs_multimodal(what: str, field: str, how: str) -> RecordError:
@@ -35,3 +40,23 @@ def refuse_placeholders(record: dict[str, Any], chats: list[Chat]) -> None:
         if not is_empty(record.get(name)) and any(placeholder in str(chat.messages) for chat in chats):
             how = f'with a modality that has token="{placeholder}" and data_key="{name}"'
             raise _needs_multimodal(f'the chat has {placeholder} for the items in "{name}"', name, how)
+
+
+def unprinted(template: Template, chat: Chat, is_quiet: Callable[[str], bool]) -> list[str]:
+    """Their names, as "messages.<key>" and "chat_template_kwargs.<key>"."""
+    keys = {
+        key: None
+        for message in chat.messages
+        for key, value in message.items()
+        # A result's name only says which call it answers.
+        if key not in _WATCHED and not is_empty(value) and (key, message["role"]) != ("name", "tool")
+    }
+    names = [f"messages.{key}" for key in keys if not (is_quiet(f"messages.{key}") or _prints(template, chat, key))]
+    return names + [f"chat_template_kwargs.{name}" for name in chat.variables or () if name not in template.variables]
+
+
+def _prints(template: Template, chat: Chat, key: str) -> bool:
+    if key not in template.words:
+        return False
+    without = [{name: each[name] for name in each if name != key} for each in chat.messages]
+    return template.attempt(chat) != template.attempt(chat._replace(messages=without))

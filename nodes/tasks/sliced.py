@@ -1,4 +1,4 @@
-"""From chats or texts to rows with slice positions, as in SemiNAT."""
+"""Rows that say where their slices end, for semi-autoregressive training as in SemiNAT."""
 
 from collections.abc import Collection
 from itertools import chain, pairwise
@@ -16,17 +16,19 @@ from tokenloom.nodes.core.node import FirstRecords, Map
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import UnusedFields, is_empty
+from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.nodes.steps.chat.cells import decoded
 from tokenloom.nodes.steps.chat.marks import refuse_other_marks, take_flag
 from tokenloom.nodes.steps.chat.roles import CALL, Roles, unknown_role
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError, printable
-from tokenloom.schemas.items import Records, Row, RowBlock, offsets_of, unjoin
+from tokenloom.schemas.items import Records, Row, RowBlock, Step, offsets_of, unjoin
+from tokenloom.schemas.options.sliced import Variant
 from tokenloom.schemas.reading import Reading
+from tokenloom.schemas.records.chat import SlicedChat
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
-from tokenloom.schemas.records.sliced import SlicedChat
 
 NO_SLICE = -1
 _CHAT_FIELDS, _KEYS = ("messages", "id"), ("role", "content", "split_pos")
@@ -203,3 +205,27 @@ class SliceTexts(SlicedRows):
             }
             for ids in unjoin(*self._encoder.encode_plain(records))
         ]
+
+
+class PadSliced(Collate):
+    """Pads every column on the right to `seq_len`."""
+
+    @checks_keywords
+    def __init__(self, source: BaseNode[Step], seq_len: int, pad_id: int, variant: Variant = "multi_round") -> None:
+        super().__init__(source)
+        self.refuse_hidden_tokens()
+        self._seq_len = seq_len
+        self._padding = {"input_ids": pad_id, "labels": IGNORE_INDEX, "slice_pos": NO_SLICE}
+        if variant == "multi_round":
+            self._padding["slice_labels"] = NO_SLICE
+
+    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+        width = self._seq_len
+        batch = {name: padded([row.fields[name] for row in rows], pad, width) for name, pad in self._padding.items()}
+        lengths = np.array([[len(row.fields["input_ids"])] for row in rows])
+        return batch | {"attention_mask": (np.arange(width) < lengths).astype(np.int64)}
+
+    def mask_fillers(self, arrays: dict[str, Any], fillers: list[int]) -> None:
+        super().mask_fillers(arrays, fillers)
+        if "slice_labels" in arrays:
+            arrays["slice_labels"][fillers] = NO_SLICE

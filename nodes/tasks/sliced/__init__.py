@@ -1,1 +1,0 @@
-"""Rows that say where their slices end, for semi-autoregressive training."""
