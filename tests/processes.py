@@ -5,21 +5,11 @@ import os
 import pickle
 import socket
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = [
-    "helpers",
-    "tokenloom.graphs",
-    "tokenloom.graphs.trainers.accelerate",
-    "tokenloom.graphs.trainers.lightning",
-    "tokenloom.graphs.trainers.transformers",
-    "tokenloom.graphs.trainers.trl",
-    "torch._dynamo",
-    "torch.distributed.checkpoint.state_dict",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.models.llama.modeling_llama",
-]
 ON_CPU = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 SECONDS_TO_A_HANG = 400
 
@@ -30,9 +20,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _start_server():
+    """Python 3.11 does not hand it `sys.path`, and it ignores a module that it cannot find."""
+    _CONTEXT.set_forkserver_preload(["slow_imports"])
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    with patch.dict(os.environ, ON_CPU, PYTHONPATH=path):
+        forkserver.ensure_running()
+
+
 def launch(world_size, function, *arguments, exit_code=0):
     """Calls the function in each of so many processes, with torchrun's variables, and gives what each returned."""
-    _CONTEXT.set_forkserver_preload(_SLOW_IMPORTS)
+    _start_server()
     shared = {**os.environ, **ON_CPU, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
     with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -36,12 +36,17 @@ def ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
+@cache
+def name_of(file):
+    return Path(file).name
+
+
 def is_a_place(code, event, files):
     """Python handles a signal when a function starts or a built-in returns, and while it waits for a new thread."""
     if code is threading.Thread.start.__code__:
         return event == "return"
     # A generator may be starting only to be closed, which swallows errors.
-    ours = Path(code.co_filename).name in files and code.co_name != "<genexpr>"
+    ours = name_of(code.co_filename) in files and code.co_name != "<genexpr>"
     return ours and event in ("call", "c_return")
 
 
@@ -53,7 +58,7 @@ def watching(stop_at=None, files=OWNERS_OF_THREADS):
     def watch(frame, event, _):
         if is_a_place(frame.f_code, event, files):
             callers = (frame, frame.f_back, frame.f_back.f_back)
-            places[place := (Path(frame.f_code.co_filename).name, event, *(one.f_lineno for one in callers))] += 1
+            places[place := (name_of(frame.f_code.co_filename), event, *(one.f_lineno for one in callers))] += 1
             if (place, places[place]) == stop_at:
                 raise KeyboardInterrupt  # This also ends the watch.
 

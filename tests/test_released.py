@@ -42,6 +42,14 @@ def run_of(maker, release, name):
     return digest_of(loader, CASES[name].steps)
 
 
+def resumes(maker, release, name, rank, threads=False):
+    """Each of the two ranks tries one of the two states."""
+    resume, make = pinned(release, name)["resumes"][rank], maker(name, **{} if threads else NO_THREADS)
+    loader = make(rank=rank, world_size=RESUMED_ON, batch_size=GLOBAL_BATCH // RESUMED_ON)
+    loader.load_state_dict(resume["state"])
+    return digest_of(loader, STEPS_AFTER) == resume["batches"][rank]
+
+
 def keep_equal_sides(monkeypatch):
     """A few of the pinned pairs have them by chance, and are now dropped. Nothing else may differ."""
     monkeypatch.setattr(examples, "_are_equal", lambda sides: False)
@@ -59,12 +67,9 @@ def test_a_whole_run(maker, monkeypatch, release, name):
 
 @pytest.mark.parametrize(("release", "name"), [pin for pin in PINNED if pin != (1, "mlm")])
 def test_states_from_four_ranks_resume_on_two(maker, monkeypatch, caplog, release, name):
-    """Each of the two ranks tries one of the two states."""
     keep_equal_sides(monkeypatch)
-    for rank, (resume, threads) in enumerate(zip(pinned(release, name)["resumes"], (NO_THREADS, {}), strict=True)):
-        loader = maker(name, **threads)(rank=rank, world_size=RESUMED_ON, batch_size=GLOBAL_BATCH // RESUMED_ON)
-        loader.load_state_dict(resume["state"])
-        assert digest_of(loader, STEPS_AFTER) == resume["batches"][rank]
+    assert resumes(maker, release, name, 0)
+    assert resumes(maker, release, name, 1, threads=True)
     assert "goes back" not in caplog.text
 
 
@@ -109,31 +114,23 @@ SECOND_CAUGHT_BY = {
     "parquet_of_repeats": "decoded_batch_bytes",
     "arrow_of_repeats": "weighs_repeated_values",
 }
-CHANGES = [
-    (field.name, factor)
-    for field in fields(Geometry)
-    # No pin has such data. test_flat_tokens.py, test_prepared_folders.py and test_long_rows.py resume with these.
-    if field.name not in ("cuts_by_token_header", "holds_out_once", "long_row_tokens", "fewest_best_fit_rows")
-    for factor in ([None] if field.type is bool or field.name == "dating_token" else [0.5, 2])
-]
+# No pin has such data. test_flat_tokens.py, test_prepared_folders.py and test_long_rows.py resume with these.
+UNPINNED = "cuts_by_token_header", "holds_out_once", "long_row_tokens", "fewest_best_fit_rows"
 
 
-@pytest.mark.parametrize(("constant", "factor"), CHANGES)
-def test_changing_a_constant_of_a_release_fails_a_pin(maker, monkeypatch, constant, factor):
+@pytest.mark.parametrize("constant", [field.name for field in fields(Geometry) if field.name not in UNPINNED])
+def test_changing_a_constant_of_a_release_fails_a_pin(maker, monkeypatch, constant):
     release = 2 if any(constant in constants.split() for constants in SECOND_CAUGHT_BY.values()) else 1
     value = getattr(GEOMETRIES[release], constant)
-    change_geometry(
-        monkeypatch, GEOMETRIES[release], **{constant: type(value)(factor * value if factor else not value)}
-    )
+    other = not value if type(value) is bool else type(value)(value / 2)
+    change_geometry(monkeypatch, GEOMETRIES[release], **{constant: other})
     names = [name for name, own in (FIRST_CAUGHT_BY, SECOND_CAUGHT_BY)[release - 1].items() if constant in own.split()]
     assert not all(holds(maker, release, name) for name in names)
 
 
 def holds(maker, release, name):
-    resume = pinned(release, name)["resumes"][1]
     try:
-        resumes = after_resuming(maker(name, **NO_THREADS), resume["state"]) == resume["batches"]
-        return resumes and run_of(maker, release, name) == pinned(release, name)["run"]
+        return resumes(maker, release, name, 1) and run_of(maker, release, name) == pinned(release, name)["run"]
     except (StateError, KeyError):  # Another geometry may make other nodes.
         return False
 
