@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 
+import command_line
 import pytest
 from helpers import ROOT, VECTORS, sentences, take, tokenizer, write_jsonl
 
@@ -45,11 +46,9 @@ def test_prepared_tokens_give_the_batches_of_the_raw_text(raw, tmp_path, packing
 def test_windows_are_those_of_the_raw_text_and_a_mix_gets_a_folder_for_each_source(raw, tmp_path):
     sizes = {"seq_len": 8, "num_context": 2, "context_size": 4}
     mix = {"a": raw / "s1.jsonl.zst", "b": {"data": raw / "s2.jsonl", "windows": "concat"}}
-    done = subprocess.run(
-        command("context", raw, "--seq-len=8", "--num-context=2", "--context-size=4", "--out", tmp_path / "all"),
-        capture_output=True,
-    )
-    assert done.returncode == 0, done.stderr
+    words = ["--seq-len=8", "--num-context=2", "--context-size=4", "--workers=2", "--tokenizer", TOKENIZER]
+    done = command_line.run("prepare", "context", raw, "--out", tmp_path / "all", *words)
+    assert done.code == 0, done.err
     prepare("context", mix, out=tmp_path / "mix", tokenizer=TOKENIZER, workers=0, **sizes)
     for prepared, data in [("all", raw), ("mix", mix)]:
         found, expected = (graphs.context(data, **sizes, **UNSHUFFLED) for data in (tmp_path / prepared, data))
