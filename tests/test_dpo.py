@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from chats import assistant, family, some_pairs, user, with_loss
 from helpers import ROOT, VECTORS, check_layouts, check_resume, check_vector, take, tokenizer, vector_cases, write_jsonl
+from processes import launch
 
 from tokenloom import graphs
 from tokenloom.nodes.steps.chat.normalise import normalise
@@ -179,18 +180,17 @@ def test_ranks_without_a_process_group_share_one_file(dpo, tmp_path):
         check_logps(make(reference_logps=path))
 
 
-def _one_rank(rank, data, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
+def _one_rank(data, folder):
+    dist.init_process_group("gloo")
     loader = graphs.dpo(data, tokenizer=tokenizer(), seq_len=512, batch_size=2)
     graphs.reference_logps(model(), loader, folder / "logps.npz")
     assert (folder / "logps.npz").exists()
     dist.destroy_process_group()
 
 
-def test_ranks_of_a_process_group_gather_one_file(dpo, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_ranks_of_a_process_group_gather_one_file(dpo, tmp_path):
     make = dpo(some_pairs(5))
-    torch.multiprocessing.spawn(_one_rank, (make.args[0], tmp_path), nprocs=2)
+    launch(2, _one_rank, make.args[0], tmp_path)
     check_logps(make(reference_logps=tmp_path / "logps.npz"))
 
 
