@@ -15,7 +15,7 @@ CUT_AT = "cut_at"
 
 def marks_of(state: dict[str, Any] | None) -> Marks:
     """From a node's state, which holds that of its source under "source"."""
-    if state is None or "source" not in state:
+    if state is None or not isinstance(state.get("source", 0), dict | None):
         return (state,)
     own = dict(state)
     return own, *marks_of(own.pop("source"))

@@ -1,6 +1,6 @@
 """What a format needs to know besides the file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
@@ -35,6 +35,19 @@ class Reading:
     """The fields that hold the content, if not all of `fields` do."""
     geometry: Geometry = GEOMETRY
 
+    def __or__(self, other: "Reading") -> "Reading":
+        """What two steps need. For the rest, the first that says so decides."""
+        main = [one.fields if one.main is None else one.main for one in (self, other)]
+        return replace(
+            self,
+            fields=_union(self.fields, other.fields),
+            main=_union(*main),
+            optional=_union(self.optional, other.optional) or (),
+            eos_id=other.eos_id if self.eos_id is None else self.eos_id,
+            boundaries=other.boundaries if self.boundaries == Boundaries() else self.boundaries,
+            span=self.span or other.span,
+        )
+
     @property
     def weighed(self) -> tuple[str, ...] | None:
         """The columns that count toward a window, or None for all. Those of boundaries have no part in the order."""
@@ -45,3 +58,8 @@ class Reading:
     @property
     def record_tokens(self) -> int:
         return self.span or self.geometry.flat_record_tokens
+
+
+def _union(first: tuple[str, ...] | None, second: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """None stands for all names."""
+    return None if first is None or second is None else tuple(dict.fromkeys((*first, *second)))

@@ -6,8 +6,19 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
-from helpers import ROOT, check_resume, plain, sentences, take, tokenizer, unique_documents, write_jsonl
+from helpers import (
+    ROOT,
+    change_geometry,
+    check_resume,
+    plain,
+    sentences,
+    take,
+    tokenizer,
+    unique_documents,
+    write_jsonl,
+)
 
 from tokenloom import graphs, nodes
 from tokenloom.graphs.testing import run_ranks
@@ -29,7 +40,26 @@ def with_a_keyword(base):
     return type("Mine", (base,), {"__init__": init})
 
 
-subclasses = pytest.mark.parametrize("subclass", [bare, with_a_keyword])
+def naming_few(base):
+    """Its constructor has only what it must, and a declaration of its own."""
+
+    class Tokenizer(nodes.Tokenize):
+        def __init__(self, source, encoder=None):
+            super().__init__(source, encoder)
+
+    class Slots(nodes.SlotPack):
+        def __init__(self, source, seq_len, global_batch, slot_rows=1):
+            super().__init__(source, seq_len, global_batch, slot_rows)
+
+    class Packer(base):
+        def __init__(self, source, seq_len):
+            super().__init__(source, seq_len)
+
+    own = {nodes.Tokenize: Tokenizer, nodes.SlotPack: Slots}.get(base, Packer)
+    return type("Mine", (own,), {"declare": classmethod(lambda cls: nodes.Declaration(fingerprint={"edition": 1}))})
+
+
+subclasses = pytest.mark.parametrize("subclass", [bare, with_a_keyword, naming_few])
 
 
 def build(data, *kinds, **options):
@@ -92,14 +122,20 @@ def test_a_subclass_of_tokenize_keeps_a_small_source_in_memory(tmp_path, subclas
     assert loader.stats()["sources"]["data"]["epochs"] > 25 and max(calls.values()) <= 6
 
 
-def test_a_tokenizer_with_its_own_apply_runs_in_every_epoch(tmp_path):
-    class Dated(nodes.Tokenize):
-        def apply(self, item):
-            block = super().apply(item)
-            return block.with_ids([ids * 0 + block.epoch + 1 for ids in block.split()])
+@pytest.mark.parametrize("method", ["apply", "run"])
+@pytest.mark.parametrize("listed", [None, ("first",)])
+def test_a_tokenizer_with_a_method_of_its_own_runs_in_every_epoch_and_gets_its_fields(tmp_path, method, listed):
+    def dated(self, item):
+        assert ("unread" in item.values[0]) == (listed is None)
+        block = getattr(nodes.Tokenize, method)(self, item)
+        return block.with_ids([ids * 0 + item.values[0]["first"] + block.epoch for ids in block.split()])
 
-    path = write_jsonl(tmp_path / "a.jsonl", unique_documents(3))
-    assert {1, 2, 3, 4} <= set(tokens_of(take(build(path, Dated, *PRETRAIN[1:], repeat=True), 6)))
+    def declare(cls):
+        return nodes.Declaration(reading=listed and nodes.Reading(fields=listed))
+
+    path = write_jsonl(tmp_path / "a.jsonl", [record | {"first": 5, "unread": 0} for record in unique_documents(3)])
+    own = type("Dated", (nodes.Tokenize,), {method: dated, "declare": classmethod(declare)})
+    assert {5, 6, 7, 8} <= set(tokens_of(take(build(path, own, *PRETRAIN[1:], repeat=True), 6)))
 
 
 @subclasses
@@ -274,3 +310,76 @@ def test_a_batch_that_has_lost_its_position_is_refused():
 
     with pytest.raises(SchemaError, match="lacks the position"):
         take(build(unique_documents(9), *PRETRAIN, Anew))
+
+
+class Cut(nodes.Window):
+    """Rows of four tokens, with a slip of the kind that it is given."""
+
+    takes, gives = Documents, Row
+
+    def __init__(self, source, slip=None):
+        super().__init__(source, 4)
+        self.slip = slip
+
+    def size(self, block):
+        return len(block.ids)
+
+    def cut(self, blocks, skip, last):
+        block = Documents.join(blocks)
+        ids, loss = block.ids[skip:], np.concatenate(block.split_loss())[skip:]
+        used = len(ids) if last and self.slip != "last" else len(ids) // 4 * 4
+        fields = [{"input_ids": ids[at : at + 4], "loss": loss[at : at + 4]} for at in range(0, used, 4)]
+        fields = [{"input_ids": one["input_ids"]} for one in fields] if self.slip == "loss" else fields
+        rows = [Row(one, block.origins[:1], len(one["input_ids"])) for one in fields]
+        return rows, used + skip * (self.slip == "skip")
+
+
+def test_the_slips_of_a_packer_are_refused_or_counted(tmp_path, monkeypatch):
+    def run(slip):
+        loader = build(path, nodes.Tokenize, Cut.step(slip=slip), nodes.LabelPadded, shuffle=False)
+        return len(tokens_of(take(loader))), loader.stats()["counts"]
+
+    change_geometry(monkeypatch, block_bytes=64)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1] * 7, "loss_mask": [0, *[1] * 6]}] * 9)
+    assert run(None) == (63, {})
+    assert run("last") == (60, {"cut/left_in_window": 3})
+    with pytest.raises(SchemaError, match="Count them from `skip`"):
+        run("skip")
+    with pytest.raises(SchemaError, match="left the documents' loss flags out"):
+        run("loss")
+
+
+def test_a_numpy_key_keeps_all_its_digits():
+    key, make = 2**60 + 12345, partial(build, unique_documents(60), *PRETRAIN)
+    assert take(make(nodes.ShuffleRows.step(rows=8, key=np.int64(key)))) == take(
+        make(nodes.ShuffleRows.step(rows=8, key=key))
+    )
+
+
+def test_targets_are_unknown_where_a_mixin_lays_out_the_batch():
+    class Fewer:
+        def arrays(self, rows):
+            arrays = super().arrays(rows)
+            arrays["labels"][:, :5] = -100
+            return arrays
+
+    take(loader := build(unique_documents(9), *PRETRAIN[:2], type("Mine", (Fewer, nodes.LabelPacked), {})))
+    assert loader.stats()["sources"]["data"]["targets"] is None
+
+
+def test_a_load_does_not_make_the_batch_nodes_again():
+    class Costly(nodes.Map):
+        takes = gives = Batch
+
+        def __init__(self, source, epoch_size: int | None):
+            super().__init__(source)
+            made.append(epoch_size)
+
+        def apply(self, item):
+            return item
+
+    made = []
+    batches = take(loader := build(unique_documents(30), *PRETRAIN, Costly), 1)
+    loader.load_state_dict(loader.state_dict())
+    loader.rewind()
+    assert (take(loader, 1), made) == (batches, [None])

@@ -313,7 +313,7 @@ def test_a_handler_may_save_and_close_while_the_samples_are_taken(tmp_path):
     assert take(resumed, 3) == batches == take(make(), 3)
 
 
-def test_a_second_thread_may_take_a_state_but_not_a_step(make):
+def test_a_second_thread_may_take_a_state_and_close_but_not_take_a_step(make):
     def held_up(record):
         is_inside.set()
         may_go_on.wait()
@@ -321,15 +321,33 @@ def test_a_second_thread_may_take_a_state_but_not_a_step(make):
 
     is_inside, may_go_on, batches = threading.Event(), threading.Event(), []
     loader = make(transform=held_up)
-    first = threading.Thread(target=lambda: batches.extend(take(loader, 2)))
+    before = set(threading.enumerate())
+    first = threading.Thread(target=lambda: batches.append(plain(next(iter(loader)))))
     first.start()
     try:
         assert is_inside.wait(60)
         assert loader.state_dict() == make().state_dict()
-        for use in (Loader.close, Loader.rewind, lambda loader: next(iter(loader)), partial(Loader.skip, steps=1)):
+        for use in (Loader.rewind, lambda loader: next(iter(loader)), partial(Loader.skip, steps=1)):
             with pytest.raises(OptionError, match="in the middle of a step"):
                 use(loader)
+        loader.close()
     finally:
         may_go_on.set()
         first.join()
-    assert batches == take(make(), 2)
+    assert set(threading.enumerate()) <= before
+    assert batches == take(make(), 1)
+
+
+def test_a_state_is_whole_while_a_plan_takes_its_samples(tmp_path):
+    def saving(record):
+        if is_planning:
+            found.append(loader.state_dict())
+        return record
+
+    mix = {name: {"data": write_jsonl(tmp_path / f"{name}.jsonl", unique_documents(20)), "weight": 1} for name in "ab"}
+    loader = graphs.pretrain(mix, seq_len=16, batch_size=2, transform=saving, workers=0, prefetch=0)
+    is_planning, found = False, []
+    take(loader, 2)
+    is_planning = True
+    loader.plan()
+    assert found and all(state == loader.state_dict() for state in found)

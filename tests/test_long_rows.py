@@ -47,7 +47,7 @@ def test_long_rows_close_a_window_of_lengths_early_and_at_the_edge_of_a_chunk():
         return GroupByLength(IterableWrapper(rows), geometry=geometry)
 
     next(node := make())
-    assert sum(row.tokens for _, row, _ in node.held) + sum(row.tokens for row in node._outputs) < 640 + 100
+    assert sum(row.tokens for _, row, _ in node._held) + sum(row.tokens for row in node._outputs) < 640 + 100
     given = [row.tokens for row in make()]
     assert sorted(given) == sorted(lengths)
     assert all(given[at : at + 4] == sorted(given[at : at + 4], reverse=True) for at in range(0, 100, 4))

@@ -132,7 +132,9 @@ def test_graphs_that_cannot_follow_tokens_say_so(tmp_path):
     with pytest.raises(OptionError, match="max_tokens counts rows times seq_len"):
         graphs.build(data, steps=steps, batch_size=1, max_tokens=5)
     mix = {"a": {"data": data, "weight": [[0, 1], [9, 2]]}, "b": {"data": data, "weight": 1}}
-    steps[1] = type("ByTokens", (nodes.AsRows,), {"declare": lambda: nodes.Declaration(weighs_tokens=True)}).step()
+    steps[1] = type(
+        "ByTokens", (nodes.AsRows,), {"declare": classmethod(lambda cls: nodes.Declaration(weighs_tokens=True))}
+    ).step()
     with pytest.raises(OptionError, match="cannot follow a schedule"):
         graphs.build(mix, steps=steps, batch_size=1, seq_len=4, repeat=True)
 

@@ -46,6 +46,7 @@ from tokenloom.schemas.form import Form
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.options.common import ONE_PASS, Options
 from tokenloom.schemas.options.parsing import values_of
+from tokenloom.schemas.position import Position
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
 _PREFETCH = 8
@@ -81,16 +82,26 @@ class Assembly:
             span = (saved[name].span if name in saved else None) or self.fingerprint.sources[name].span
             if span != source.reading.record_tokens:
                 sources[name] = source.read_as(replace(source.reading, span=span))
-        context = replace(self.chains.context, sources=sources, kept=self.kept.but(kept))
+        is_same = sources == self.chains.sources and kept.items() <= self.kept.known.items()
+        context = replace(self.chains.context, sources=sources, kept=self.kept if is_same else self.kept.but(kept))
         maker = replace(self.lane_maker, chains=replace(self.chains, context=context), known=saved)
-        batcher, root = _after_the_lanes(self.blueprint, maker)
+        # A step after the batcher may be costly to make, as one is that holds a model.
+        batcher, root = (self.batcher, self.root) if is_same else _after_the_lanes(self.blueprint, maker)
         return replace(self, lane_maker=maker, batcher=batcher, root=root)
+
+    def start_at(self, position: Position, budget: Budget) -> None:
+        """From the next `reset` of the root or the batcher."""
+        added = {*self.blueprint.stages(self.blueprint.options).batch} & {*self.blueprint.options.steps}
+        # A step of the user's that is no Collate may change a row's targets.
+        is_known = all(issubclass(step.node, Collate) for step in added)
+        counters = (node.targets_in for node in upstream(self.root) if isinstance(node, Collate) and is_known)
+        self.batcher.start_at(partial(self.lane_maker.lanes, targets_in=next(counters, None)), position, budget)
 
     def fingerprint_of_run(self, with_cuts: bool) -> Fingerprint:
         """With the sources that have left the mix. The cuts may need the samples."""
         sources, known = dict(self.fingerprint.sources), self.lane_maker.known
         for name, source in self.chains.sources.items() if with_cuts else ():
-            shares, sampled = self.lane_maker.cut_of(name)
+            shares, sampled = self.lane_maker.cuts().get(name, (None, None))
             cut = {"shares": shares, "sampled": sampled, "span": source.reading.record_tokens}
             sources[name] = sources[name].model_copy(update=cut)
         for name in sorted(known.keys() - sources.keys()):
@@ -202,12 +213,9 @@ def _routes(blueprint: Blueprint, context: Context) -> tuple[dict[str, Route], l
 def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, BaseNode[Batch]]:
     chains, options = maker.chains, blueprint.options
     steps = blueprint.stages(options).batch
-    batcher = Batcher(lambda start: maker.lanes(start, targets_in), chains.layout, chains.epochs)
+    batcher = Batcher(maker.lanes, chains.layout, chains.epochs)
     is_late = any(map(chains.fetches_late, chains.sources.values()))
     last = chains.joined(FetchRows(batcher, chains.sources) if is_late else batcher, steps)
-    # Any other step of the user's may change a row's targets.
-    is_known = all(issubclass(step.node, Collate) for step in steps if step in options.steps)
-    targets_in = next((node.targets_in for node in upstream(last) if isinstance(node, Collate) and is_known), None)
     check_batch_nodes(last)
     last, depth = chains.in_workers(last, 1), _PREFETCH if options.prefetch is None else options.prefetch
     return batcher, Prefetch(last, depth) if options.device is None else ToDevice(last, options.device, depth)

@@ -117,7 +117,7 @@ class Chains:
         source: Source[Any] | None = None,
         lane: LaneId | None = None,
     ) -> BaseNode[Any]:
-        context = replace(self.context, lane=lane or LaneId(), rows_of=self.rows_of)
+        context = replace(self.context, lane=lane or LaneId(), records_of=self.records_of, rows_of=self.rows_of)
         for step in steps:
             can_make_again = [step] == self.lane_steps[:1] and all(one.by_record for one in self.routes.values())
             own = replace(context, rows_at=self.rows_at) if can_make_again else context

@@ -12,7 +12,7 @@ from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
-from tokenloom.schemas.items import Row
+from tokenloom.schemas.items import Records, Row
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.parsing import values_of
 
@@ -35,8 +35,9 @@ class Context:
 
     # These are made of the steps' declarations, so only a constructor gets them.
     kept: Kept | None = None
+    records_of: Callable[[Source[Any]], Iterable[Records]] | None = None
     rows_of: Callable[[Source[Any]], Iterable[Row]] | None = None
-    """One pass over a source."""
+    """Like `records_of`, one pass over a source."""
     rows_at: Callable[[DataFile, int, int], Iterable[Row]] | None = None
     """The rows of the record at a position, in an epoch. Only for the first step after the mix, and if they can be."""
 

@@ -22,6 +22,9 @@ from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
 from tokenloom.schemas.position import Position
 from tokenloom.schemas.state import SourcePrint, SourceSize
 
+Cut = tuple[int | None, SourceSize | None]
+"""A source's number of shares and, if the order of the rows depends on it, its size."""
+
 
 @dataclass
 class LaneMaker:
@@ -55,12 +58,18 @@ class LaneMaker:
         """The same for the run, its plan and its limits."""
         return (self.known[name].sampled if name in self.known else None) or self.sample_of(name).size
 
-    def cut_of(self, name: str) -> tuple[int | None, SourceSize | None]:
-        """The source's number of shares and, if the order of the rows depends on it, its size."""
-        if self._sampling.is_set:
+    def cuts(self) -> Mapping[str, Cut]:
+        if self._sampling.is_set and "_cuts" not in vars(self):
             # A signal handler cannot wait for the work that it has interrupted. A resume takes the same samples.
-            return (self.known[name].shares, self.known[name].sampled) if name in self.known else (None, None)
-        return self.fit.shares[name], self.size_of(name) if self._weighs_union or self._weighs_splits(name) else None
+            return {name: (one.shares, one.sampled) for name, one in self.known.items()}
+        return self._cuts
+
+    @cached_property
+    def _cuts(self) -> dict[str, Cut]:
+        return {
+            name: (shares, self.size_of(name) if self._weighs_union or self._weighs_splits(name) else None)
+            for name, shares in self.fit.shares.items()
+        }
 
     @property
     def by_rows(self) -> bool:

@@ -1,8 +1,10 @@
 """The steps that each source goes through, and the fields that they need of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import islice, takewhile
+from operator import or_
 from typing import Any, NamedTuple
 
 from tokenloom.graphs.builder.context import Context
@@ -18,7 +20,7 @@ from tokenloom.nodes.io.storage.split_names import SPLIT_FIELDS
 from tokenloom.schemas.errors import IdleOptionError, OptionError, printable
 from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.parsing import unknown
-from tokenloom.schemas.reading import Boundaries, Reading
+from tokenloom.schemas.reading import Reading
 from tokenloom.schemas.records.fields import top_level
 
 _RECORDS_TRIED = 20_000
@@ -69,32 +71,13 @@ def route_of(source: Source[Any], declared: Declared, required: Sequence[GraphSt
 
 def reading_for(source: Source[Any], declared: Declared) -> Reading:
     """Only the fields that the steps list are decoded, unless one of them, or a user's function, may look at any."""
-    listed = [own.reading for own in declared.values() if own.reading]
-    unlisted = any(own.reading is None and Records in step.takes for step, own in declared.items())
-    reads_all = unlisted or source.options.filter or source.options.transform
-    reading = replace(
-        source.reading,
-        fields=None if reads_all else _union(one.fields for one in listed),
-        main=None if reads_all else _union(one.fields if one.main is None else one.main for one in listed),
-        optional=_union(one.optional for one in listed) or (),
-        eos_id=next((one.eos_id for one in listed if one.eos_id is not None), None),
-        boundaries=next((one.boundaries for one in listed if one.boundaries != Boundaries()), Boundaries()),
-        span=next((one.span for one in listed if one.span), None),
-    )
+    needs = [own.reading or Reading() for step, own in declared.items() if own.reading or Records in step.takes]
+    needs += [Reading()] if source.options.filter or source.options.transform else []
+    reading = reduce(or_, needs, replace(source.reading, fields=()))
     if reading.fields is not None:
         added = tuple(name for name in SPLIT_FIELDS if name not in reading.fields)
         reading = replace(reading, fields=reading.fields + added, optional=reading.optional + added)
     return _in_their_names(reading, source)
-
-
-def _union(lists: Iterable[tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    """None stands for all names."""
-    found: dict[str, None] = {}
-    for names in lists:
-        if names is None:
-            return None
-        found |= dict.fromkeys(names)
-    return tuple(found)
 
 
 def _in_their_names(reading: Reading, source: Source[Any]) -> Reading:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from numbers import Integral
-from threading import get_ident
 from typing import Any, Generic, NoReturn, Self
 
 import torch
@@ -56,8 +55,7 @@ class Loader(Generic[BatchT]):
         self._at = Standing.at(assembly)
         self._checked: Assembly | None = None
         self._waits = self._waited = self._longest_wait = 0.0
-        self._busy_in: int | None = None
-        """The thread that is taking a step."""
+        self._is_busy = self._is_closing = False
         self._running_in: int | None = None
         """The process that holds its threads and open files."""
         self._finalizer: weakref.finalize[Any, Any] | None = None
@@ -152,7 +150,7 @@ class Loader(Generic[BatchT]):
         self._move_to(self._at)
         batcher = self.assembly.batcher
         try:
-            batcher.start_at(self.position, self.budget)
+            self.assembly.start_at(self.position, self.budget)
             with Ledger(self.assembly.chains.policy):
                 batcher.reset()
                 batcher.start_cursors()
@@ -171,13 +169,13 @@ class Loader(Generic[BatchT]):
         """Pass over the next steps without making their batches. All ranks must skip the same number."""
         self._move_to(Standing(self.assembly, self.position, self.budget, "loaded"))
         try:
-            self._busy_in = get_ident()
+            self._is_busy = True
             for _ in range(steps):
                 if self.is_spent():
                     raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
                 self._at = self._take(self.assembly.batcher, self._at)[1]._replace(phase="loaded")
         finally:
-            self._running_in = self._busy_in = None  # Before any call, at which Ctrl-C could arrive.
+            self._running_in, self._is_busy = None, False  # Before any call, at which Ctrl-C could arrive.
             self.close()
 
     def stats(self) -> dict[str, Any]:
@@ -222,9 +220,9 @@ class Loader(Generic[BatchT]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # In a signal handler, the step that it has interrupted still needs the threads. An exit stops them itself.
-        if self._busy_in != get_ident():
-            self._refuse_if_busy()
+        # A step that is under way, in another thread or below a signal handler, needs the threads until it ends.
+        self._is_closing = self._is_busy
+        if not self._is_busy:
             self._stop(patient=kind is None)
 
     def __repr__(self) -> str:
@@ -242,10 +240,10 @@ class Loader(Generic[BatchT]):
         return other
 
     def _refuse_if_busy(self) -> None:
-        if self._busy_in is not None:
+        if self._is_busy:
             raise OptionError(
                 "This loader is in the middle of a step, for another thread or for the code that a signal has "
-                "interrupted. Meanwhile only state_dict() and stats() may be called. Use it from one thread."
+                "interrupted. Meanwhile only state_dict(), stats() and close() may be called. Use it from one thread."
             )
 
     def _stop(self, patient: bool) -> None:
@@ -271,10 +269,10 @@ class Loader(Generic[BatchT]):
             raise OptionError("A newer iter() of this loader has left this one's epoch. Look with a second loader.")
         if first_of_pass:
             self.start_of_pass()
-        started, thread = time.perf_counter(), get_ident()
+        started = time.perf_counter()
         self._refuse_if_busy()
         try:
-            self._busy_in = thread
+            self._is_busy = True
             at, result = self._past_skipped_steps(self._at), _NO_BATCH
             if not at.is_spent:
                 batch, at = self._take(at.assembly.root, at)
@@ -283,7 +281,10 @@ class Loader(Generic[BatchT]):
                 waited = time.perf_counter() - started
                 self._waits, self._waited = self._waits + 1, self._waited + waited
                 self._longest_wait = max(self._longest_wait, waited)
-            self._at = at._replace(reader=reader)
+            at = at._replace(reader=reader)
+            if self._is_closing:
+                self._stop(patient=True)
+            self._at, self._is_closing = at, False
         except BaseException as error:
             self._running_in = None  # Before any call, at which a second Ctrl-C could arrive.
             # After Ctrl-C the position still stands, so iterating may go on.
@@ -292,7 +293,7 @@ class Loader(Generic[BatchT]):
             self._stop(patient=False)
             raise
         finally:
-            self._busy_in = None
+            self._is_busy = False
         return result
 
     def _past_skipped_steps(self, at: Standing) -> Standing:
@@ -344,7 +345,7 @@ class Loader(Generic[BatchT]):
             epochs = {name: source["epochs"] for name, source in sources.items()}
             check_max_epochs(assembly.lane_maker, at.position.tokens, epochs)
             self._checked = assembly
-        assembly.batcher.start_at(at.position, at.budget)
+        assembly.start_at(at.position, at.budget)
         self._running_in = os.getpid()
         self._finalizer = weakref.finalize(self, assembly.stop, False)
         node.reset()

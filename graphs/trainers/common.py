@@ -178,7 +178,7 @@ class _FullPrecision(torch.Tensor):
 
 
 def _in_full_precision(batch: T) -> T:
-    """Boundaries them in place. In bfloat16, a log-probability of -500 would be off by up to 1."""
+    """Marks them in place. In bfloat16, a log-probability of -500 would be off by up to 1."""
     if isinstance(batch, MutableMapping):
         for name, value in batch.items():
             if name in _FOR_THE_LOSS and isinstance(value, torch.Tensor):

@@ -1,7 +1,7 @@
 """What a step tells the builder, and the two things that it may ask of it besides plain values."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from pydantic import JsonValue
@@ -32,7 +32,7 @@ class Declaration:
     """The fields that it needs of a record, so that others are not decoded."""
     rows_together: int = 1
     """How many of its consecutive rows must stay on one rank."""
-    weighs_tokens: bool = False
+    weighs_tokens: bool | None = None
     """Whether a mix's weights are to be shares of tokens, because the rows before it are of unequal length."""
     fingerprint: Mapping[str, Any] = field(default_factory=dict)
     """JSON values, besides its keywords, that a loaded state must agree on."""
@@ -43,18 +43,27 @@ class Declaration:
 
     form: Form = field(default_factory=Form)
     """What it decides about the batches."""
-    by_record: bool = False
+    by_record: bool | None = None
     """Whether what it gives for a record depends on no other, as with any Map. One can then be made again alone."""
-    same_each_epoch: bool = False
+    same_each_epoch: bool | None = None
     """Whether it gives the same for a record in every epoch, so that a small source's results can be kept in memory."""
-    cuts_a_stream: bool = False
+    cuts_a_stream: bool | None = None
     """Whether its rows are cut from one stream of tokens, so that the tokens alone tell their number."""
-    changes_length: bool = False
+    changes_length: bool | None = None
     """Whether a run can go on with another `seq_len`."""
     held_tokens: int = field(default=0, compare=False)
     """How many it buffers, if that is worth planning memory for."""
     shortcut: Callable[[Any], Shortcut | None] | None = field(default=None, compare=False)
     """If set, the step only marks a place. A source for which this gives a shortcut joins the graph there."""
+
+    def __or__(self, later: "Declaration") -> "Declaration":
+        """Readings, mappings and forms are joined. Of the rest, what the later one sets wins."""
+        changes = {}
+        for one in fields(self):
+            before, value = getattr(self, one.name), getattr(later, one.name)
+            if value != one.default:
+                changes[one.name] = before | value if isinstance(before, Reading | Form | dict) else value
+        return replace(self, **changes)
 
 
 class Kept:

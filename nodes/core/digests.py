@@ -23,7 +23,7 @@ def digest_of_files(files: Iterable[DataFile]) -> str:
 
 
 def checksum_of(array: NDArray[Any], start: int = 0) -> int:
-    return crc32(np.ascontiguousarray(array).data, start)
+    return crc32(np.ascontiguousarray(array).view(np.uint8).data, start)
 
 
 def checksum_of_items(items: Sequence[Any]) -> int:

@@ -5,6 +5,7 @@ from functools import cache, wraps
 from inspect import Parameter, signature
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from pydantic import ConfigDict, ValidationError, validate_call
 
 from tokenloom.schemas.errors import OptionError
@@ -27,33 +28,41 @@ def keywords_of(node: type, method: str = "__init__") -> Mapping[str, Parameter]
 
 
 def checks_keywords(init: Init) -> Init:
-    """Has Pydantic check a constructor's arguments by their annotations, and notes them in the node's `arguments`."""
+    """Has Pydantic check a constructor's arguments by their annotations, and notes them in the node's `arguments`.
+
+    An optional one that a subclass does not pass on is taken from what the builder has `offered`.
+    """
     parameters = list(signature(init).parameters.values())[1:]
     defaults = {one.name: one.default for one in parameters if one.default is not Parameter.empty}
     in_order = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
 
     @wraps(init)
-    def noting(node: Any, /, *arguments: Any, **keywords: Any) -> None:
+    def checked(node: Any, /, *arguments: Any, **keywords: Any) -> None:
         given = dict(zip(in_order[1:], arguments[1:], strict=False))
+        keywords = {name: node.offered[name] for name in (defaults.keys() & node.offered) - given.keys()} | keywords
         node.arguments = {**node.arguments, **defaults, **given, **keywords}
-        init(node, *arguments, **keywords)
-
-    @wraps(init)
-    def checked(node: object, /, *arguments: Any, **keywords: Any) -> None:
-        checked_call(type(node), noting, node, *arguments, **keywords)
+        checked_call(type(node), init, node, *arguments, **keywords)
 
     return cast(Init, checked)
 
 
 def checked_call(owner: type, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
     try:
-        return cast(T, _validating(function)(*arguments, **keywords))
+        named = {name: _exact(value) for name, value in keywords.items()}
+        return cast(T, _validating(function)(*map(_exact, arguments), **named))
     except ValidationError as error:
+        if error.title != function.__qualname__:  # It is from the function's body.
+            raise
         fault, names = error.errors()[0], list(signature(function).parameters)
     name = names[min(place, len(names) - 1)] if isinstance(place := fault["loc"][0], int) else place
     if fault["type"] == "missing_argument":
         raise OptionError(f"{owner.__name__} needs {name}.")
     raise OptionError(f"{owner.__name__} has {name}={fault['input']!r}: {fault['msg']}.")
+
+
+def _exact(value: Any) -> Any:
+    """Pydantic would take a numpy integer through a float."""
+    return int(value) if isinstance(value, np.integer) else value
 
 
 @cache

@@ -26,8 +26,10 @@ class Node(BaseNode[Out]):
     gives: type | None = None
     """The schema of its items. None means that it passes on whatever it takes."""
     validate = True
+    offered: Mapping[str, Any] = {}
+    """What the builder has for its constructors, while they run."""
     arguments: Mapping[str, Any] = {}
-    """What its constructors were given, where they are marked `checks_keywords`."""
+    """What they were given. Both serve only those that are marked `checks_keywords`."""
 
     # What holds whatever its arguments are. `declare` tells the rest.
     after_mix = False
@@ -49,7 +51,7 @@ class Node(BaseNode[Out]):
 
     @classmethod
     def declare(cls, *_: Any, **named: Any) -> Declaration:
-        """What it needs of the builder and offers to it. An override names the constructor's arguments that it uses."""
+        """What this class adds to its bases' needs and offers. It names the constructor's arguments that it uses."""
         return Declaration()
 
     @classmethod

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from inspect import Parameter, isfunction
+from types import NoneType
+from typing import TYPE_CHECKING, Any, get_args
 
 from torchdata.nodes import BaseNode
 
@@ -12,6 +14,7 @@ from tokenloom.nodes.core.keywords import checked_call, keywords_of
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.options.parsing import unknown
+from tokenloom.schemas.reading import Reading
 
 if TYPE_CHECKING:
     from tokenloom.nodes.core.node import Node
@@ -52,40 +55,66 @@ class GraphStep:
 
     def declaration(self, offer: Offer) -> Declaration:
         """It makes no node. A `seq_len` or a `pad_id` that the constructor gets needs no declaring."""
-        arguments = self._arguments(offer, needed=keywords_of(self.node, "declare"))
-        declared = self._declare(self._for_declaring(arguments, offer))
+        arguments = self._arguments(offer, needed=self._declared_by)
         by_name = Form(seq_len=arguments.get("seq_len"), pad_id=arguments.get("pad_id"))
-        return replace(declared, form=by_name | declared.form)
+        return Declaration(form=by_name) | self._declare(self._for_declaring(arguments, offer))
 
     def make(self, source: BaseNode[Any], offer: Offer) -> "Node[Any]":
-        arguments = self._arguments(offer, needed=self.parameters)
-        node = self.node(source, **arguments)  # type: ignore[call-arg]
+        arguments, node = self._arguments(offer, needed=self.parameters), self.node.__new__(self.node)
+        node.offered = _for_bases(offer)
+        self.node.__init__(node, source, **arguments)  # type: ignore[call-arg]
+        del node.offered
         self._refuse_undeclared(node, self._for_declaring(arguments, offer))
         return node
 
+    @cached_property
+    def _classes(self) -> list[type]:
+        """From the first base to its own."""
+        return list(reversed(self.node.__mro__[:-1]))
+
+    @cached_property
+    def _declared_by(self) -> set[str]:
+        return {name for kind in self._classes for name in keywords_of(kind, "declare")}
+
     def _declare(self, arguments: Mapping[str, Any]) -> Declaration:
-        return checked_call(self.node, self.node.declare, **arguments)
+        """Each class adds to what its bases have declared."""
+        declared = Declaration()
+        for kind in self._classes:
+            own = Declaration()
+            if "declare" in vars(kind):
+                named = {name: arguments[name] for name in keywords_of(kind, "declare")}
+                own = checked_call(self.node, vars(kind)["declare"].__get__(None, self.node), **named)
+            if any(isfunction(value) for name, value in vars(kind).items() if name not in ("__init__", "declare")):
+                # Its own methods may work by the epoch and, unless it lists its fields, look at any.
+                reading = (
+                    declared.reading if own.reading or not declared.reading else declared.reading | Reading(main=())
+                )
+                declared = replace(declared, same_each_epoch=None, reading=reading)
+            declared |= own
+        return declared
 
     def _arguments(self, offer: Offer, needed: Collection[str]) -> dict[str, Any]:
         """For each parameter its own keyword, or else what is on offer, or else its default."""
         found = {name: one.default if offer.get(name) is None else offer[name] for name, one in self.parameters.items()}
         found |= self.keywords
         for name in (name for name in needed if found.get(name) is Parameter.empty):
-            if name in ("encoder", "tokenizer"):
+            if name in offer and NoneType in get_args(self.parameters[name].annotation):
+                found[name] = None
+            elif name in ("encoder", "tokenizer"):
                 raise OptionError(f"{self.name} needs a tokenizer. Pass a hub name, a folder or a loaded tokenizer.")
-            raise OptionError(f"{self.name} needs {name}. Write {self.name}.step({name}=...).")
+            else:
+                raise OptionError(f"{self.name} needs {name}. Write {self.name}.step({name}=...).")
         return {name: value for name, value in found.items() if value is not Parameter.empty}
 
     def _for_declaring(self, arguments: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
-        """Where a subclass leaves out a parameter of its base, that has its default."""
-        inherited = (one for base in reversed(self.node.__mro__[:-1]) for one in keywords_of(base).values())
+        inherited = (one for kind in self._classes for one in keywords_of(kind).values())
         defaults = {one.name: one.default for one in inherited if one.default is not Parameter.empty}
-        known = {**offer, **defaults, **arguments}
-        return {name: known.get(name) for name in keywords_of(self.node, "declare")}
+        known = {**defaults, **_for_bases(offer), **arguments}
+        return {name: known.get(name) for name in self._declared_by}
 
     def _refuse_undeclared(self, node: "Node[Any]", assumed: Mapping[str, Any]) -> None:
         """The builder has acted on the declaration by now, so a node that needs something else would go wrong."""
-        for name in sorted(_NEEDS & {*dir(node)}):
+        for name in sorted(_NEEDS & {*vars(node), *(name for kind in self._classes for name in vars(kind))}):
             raise OptionError(
                 f"{self.name} sets {name}, where the builder does not look. Return it in a nodes.Declaration from the "
                 "class method `declare` or, if it means something else, rename it."
@@ -102,3 +131,8 @@ class GraphStep:
 
     def __repr__(self) -> str:
         return f"{self.name}.step({', '.join(f'{name}={value!r}' for name, value in self.keywords.items())})"
+
+
+def _for_bases(offer: Offer) -> Offer:
+    """What a base gets where its subclass passes nothing. A key would reorder rows, which no checksum shows."""
+    return {name: value for name, value in offer.items() if value is not None and name != "key"}

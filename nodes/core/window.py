@@ -7,9 +7,11 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.digests import checksum_of_items
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import In, Out, Stage, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
-from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.errors import SchemaError, StateError
+from tokenloom.schemas.items import Documents, Row
 
 
 def epochs_done(state: State | None) -> float | None:
@@ -24,6 +26,10 @@ def changed_data() -> StateError:
         "The data at the saved position is not what it was: a file's content, or a filter, transform, row length or "
         "node of your own, has changed. Restore it, or start without the state."
     )
+
+
+def _lacks_loss(item: object) -> bool:
+    return isinstance(item, Row) and "input_ids" in item.fields and item.fields.keys().isdisjoint(("loss", "labels"))
 
 
 class Window(Stage[In, Out]):
@@ -81,7 +87,7 @@ class Window(Stage[In, Out]):
             self._served = initial_state["served"]
 
     def restore(self, state: State | None) -> State | None:
-        self.held: list[tuple[State, In, int]] = []
+        self._held: list[tuple[State, In, int]] = []
         self._ended = False
         self._outputs, self._served = (), 0
         self._skip: int = state["skip"] if state else 0
@@ -116,8 +122,9 @@ class Window(Stage[In, Out]):
             items, last = self._gather(wanted)
             if not items:
                 return False
-            start = {"source": self.held[0][0], "skip": self._skip, "mark": self.mark, "served": 0}
+            start = {"source": self._held[0][0], "skip": self._skip, "mark": self.mark, "served": 0}
             outputs, used = self.cut(items, self._skip, last)
+            self._check_cut(items, outputs, used, last)
             span = self._span_of(len(items), used, last)
             self._release(len(items), used, last)
             if outputs:
@@ -131,14 +138,27 @@ class Window(Stage[In, Out]):
             wanted = self.wanted if used or last else wanted * 2
         return False
 
+    def _check_cut(self, items: list[In], outputs: Sequence[Out], used: int, last: bool) -> None:
+        name, left = type(self).__name__, sum(size for *_, size in self._held[: len(items)]) - self._skip - used
+        if left < 0 and not last:
+            raise SchemaError(f"{name}.cut used up {-left:,} more units than it had. Count them from `skip`.")
+        if last:
+            count("cut/left_in_window", max(0, left), f"{name}.cut did not use them up, though `last` was true.")
+        has_flags = any(isinstance(item, Documents) and item.loss is not None and not item.loss.all() for item in items)
+        if has_flags and outputs and all(map(_lacks_loss, outputs)):
+            raise SchemaError(
+                f'{name} left the documents\' loss flags out of its rows. Give each its "loss", as from '
+                "block.split_loss() or, for loss on every token, all true."
+            )
+
     def _gather(self, wanted: int) -> tuple[list[In], bool]:
         """The fewest items that hold `wanted` units, and whether they ran out first."""
         items: list[Any] = []
         units = -self._skip
         while units < wanted:
-            if len(items) == len(self.held) and not self._hold_another():
+            if len(items) == len(self._held) and not self._hold_another():
                 return items, True
-            _, item, size = self.held[len(items)]
+            _, item, size = self._held[len(items)]
             if self.within_epoch and items and items[0].epoch != item.epoch:  # type: ignore[attr-defined]
                 return items, True
             items.append(item)
@@ -154,19 +174,19 @@ class Window(Stage[In, Out]):
             except StopIteration:
                 self._ended = True
             else:
-                self.held.append((before, item, self.size(item)))
+                self._held.append((before, item, self.size(item)))
         return not self._ended
 
-    def _span_of(self, count: int, used: int, last: bool) -> tuple[float, float] | None:
+    def _span_of(self, number: int, used: int, last: bool) -> tuple[float, float] | None:
         """The epochs done before and after a window of the first `count` items held."""
-        low = self._done_at(self._skip, count)
+        low = self._done_at(self._skip, number)
         if low is None:
             return None
-        return low, self._done_at(math.inf if last else self._skip + used, count) or low
+        return low, self._done_at(math.inf if last else self._skip + used, number) or low
 
-    def _done_at(self, units: float, count: int) -> float | None:
-        item, held = 0, self.held
-        while item < count - 1 and units > held[item][2]:
+    def _done_at(self, units: float, number: int) -> float | None:
+        item, held = 0, self._held
+        while item < number - 1 and units > held[item][2]:
             units -= held[item][2]
             item += 1
         before = epochs_done(held[item][0])
@@ -175,12 +195,12 @@ class Window(Stage[In, Out]):
         after = epochs_done(held[item + 1][0] if item + 1 < len(held) else self.source.state_dict()) or before
         return before + (after - before) * min(1, units / max(1, held[item][2]))
 
-    def _release(self, count: int, used: int, last: bool) -> None:
+    def _release(self, number: int, used: int, last: bool) -> None:
         self._skip += used
         done = 0
-        while done < count and (last or self.held[done][2] <= self._skip):
-            self._skip -= self.held[done][2]
+        while done < number and (last or self._held[done][2] <= self._skip):
+            self._skip -= self._held[done][2]
             done += 1
-        del self.held[:done]
+        del self._held[:done]
         if last:
             self._skip = 0

@@ -73,12 +73,12 @@ class Batcher(Node[Step]):
 
     def __init__(self, make_lanes: Callable[[Position], Lanes], layout: Layout, epochs: Epochs) -> None:
         super().__init__()
-        self._make_lanes, self.layout, self.epochs = make_lanes, layout, epochs
-        self.start_at(Position.start(layout.own_lanes), Budget())
+        self.layout, self.epochs = layout, epochs
+        self.start_at(make_lanes, Position.start(layout.own_lanes), Budget())
 
-    def start_at(self, position: Position, budget: Budget) -> None:
+    def start_at(self, make_lanes: Callable[[Position], Lanes], position: Position, budget: Budget) -> None:
         """From its next `reset`."""
-        self._start, self._budget = position, budget
+        self._make_lanes, self._start, self._budget = make_lanes, position, budget
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)

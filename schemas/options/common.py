@@ -27,11 +27,11 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 FREE = "free"
-"""Boundaries an option that does not shape the stream, so a state need not agree on it."""
+"""Marks an option that does not shape the stream, so a state need not agree on it."""
 PATH = "path"
-"""Boundaries an option that holds paths, which in a recipe are relative to its file."""
+"""Marks an option that holds paths, which in a recipe are relative to its file."""
 PER_SOURCE = "per source"
-"""Boundaries an option that a source of a mix may set for itself."""
+"""Marks an option that a source of a mix may set for itself."""
 
 ONE_PASS = {"repeat": False, "drop_last": False, "skip_steps": ()}
 """The changes by which any loader reads each record once."""

@@ -90,7 +90,7 @@ def _say_view(view: View) -> None:
         say(f"  {line}")
     if view.batches:
         say()
-        say(plain("Boundaries: ") + Text("  ").join(map(_styled, view.legend)))
+        say(plain("Marks: ") + Text("  ").join(map(_styled, view.legend)))
     for batch in view.batches:
         say()
         say(batch.title, "bold")

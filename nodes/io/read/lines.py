@@ -80,7 +80,7 @@ class Delimited(Window[Chunk, RawRecords]):
         try:
             chunk = super().pull()
             # After a restore, the saved place may lie in a longer chunk than this.
-            while self._skip and not self.held and len(chunk.data) <= self._skip:
+            while self._skip and not self._held and len(chunk.data) <= self._skip:
                 chunk = Chunk(chunk.data + super().pull().data, chunk.file)
             return chunk
         except FileError as error:
@@ -101,7 +101,7 @@ class Delimited(Window[Chunk, RawRecords]):
         except FileError as damage:
             error = damage
         if error.position is None and self.delimiter == b"\n" and self._stop is None:
-            held = b"".join(chunk.data for _, chunk, _ in self.held)
+            held = b"".join(chunk.data for _, chunk, _ in self._held)
             error.position = self.mark["line"] + held.count(b"\n", self._skip)
         raise error
 
@@ -136,7 +136,7 @@ class Delimited(Window[Chunk, RawRecords]):
             self._advance(end - used, lines - endless, discard=endless)
             blocks += [block] if block.values else []
             used, records = end, records + len(block.values)
-        return blocks, used
+        return blocks, len(data) if last else used
 
     def _end_after(self, data: bytes, at: int) -> int:
         """Where the record that holds that place ends, or 0."""

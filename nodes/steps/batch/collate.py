@@ -32,7 +32,8 @@ class Collate(Map[Step, Batch]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "arrays" in vars(cls) and "targets_in" not in vars(cls):
+        lays_out = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"arrays", "targets_in"})
+        if "targets_in" not in vars(lays_out):
             cls.targets_in = Collate.targets_in  # type: ignore[method-assign]
 
     def __init__(self, source: BaseNode[Step]) -> None:

@@ -49,7 +49,7 @@ class LabelPairs(LabelPadded):
 
     @classmethod
     def declare(  # type: ignore[override]
-        cls, consistency: str | None, reference_logps: Any, chat_date: date | None, once: Once | None, **padding: Any
+        cls, consistency: str | None, reference_logps: Any, chat_date: date | None, once: Once | None
     ) -> Declaration:
         keeps: dict[str, Any] = {MEAN: mean_consistency} if consistency else {}
         reference = None if reference_logps is None else (once or Once())(LogpsFile.read, reference_logps)
@@ -57,7 +57,7 @@ class LabelPairs(LabelPadded):
             # The file's sides are found by their ids, so a template must print the date that it printed then.
             keeps[DATE] = lambda *_: reference.chat_date
         own = Form(has_pairs=True, has_consistency=bool(consistency), has_reference_logps=reference is not None)
-        return Declaration(keeps=keeps, form=super().declare(**padding).form | own)
+        return Declaration(keeps=keeps, form=own)
 
     def examples(self, rows: list[Row]) -> list[tuple[Any, Any]]:
         return [(row.fields[side], row.fields[f"{side}_loss"]) for side in _SIDES for row in rows]

@@ -1,7 +1,6 @@
 """From records to tokenized chats, and to pairs of them."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration
+from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
 from tokenloom.nodes.io.records.each import DROP, each_record
@@ -37,6 +37,7 @@ _NO_LABELS = 'Give it "labels" or a "completion_mask", or pass train_on="all" fo
 
 
 class _Encode(ChatNode[Out]):
+    @checks_keywords
     def __init__(self, source: BaseNode[Records], *arguments: Any, with_records: bool = False, **keywords: Any) -> None:
         super().__init__(source, *arguments, **keywords)
         self._with_records = with_records
@@ -85,6 +86,7 @@ class EncodeChats(_Encode[Documents]):
 
     gives = Documents
 
+    @checks_keywords
     def __init__(self, source: BaseNode[Records], *arguments: Any, split_turns: bool = False, **keywords: Any) -> None:
         super().__init__(source, *arguments, **keywords)
         self._split_turns, self._vocabulary = split_turns, Vocabulary(self.chats.encoder)
@@ -92,8 +94,8 @@ class EncodeChats(_Encode[Documents]):
             refuse_without_template(split_turns=split_turns)
 
     @classmethod
-    def declare(cls, **chats: Any) -> Declaration:  # type: ignore[override]
-        return replace(super().declare(**chats), same_each_epoch=cls.apply is EncodeChats.apply)
+    def declare(cls) -> Declaration:  # type: ignore[override]
+        return Declaration(same_each_epoch=True)
 
     def fields_used(self, record: Any) -> Collection[str]:
         return record.keys() & {*READY_FIELDS, "id", "uuid"} if self._is_ready(record) else super().fields_used(record)
@@ -158,6 +160,7 @@ class EncodePairs(_Encode[RowBlock]):
 
     gives = RowBlock
 
+    @checks_keywords
     def __init__(
         self,
         source: BaseNode[Records],

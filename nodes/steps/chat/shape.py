@@ -61,7 +61,7 @@ class Closers:
 
 
 class Run(NamedTuple):
-    """Boundaries of one assistant's message that are printed one after another."""
+    """Marks of one assistant's message that are printed one after another."""
 
     message: int
     first: int

@@ -37,7 +37,7 @@ class BestFitPack(Window[Documents, Row]):
         self,
         source: BaseNode[Documents],
         seq_len: PositiveInt,
-        key: int | None = None,
+        key: int | str | None = None,
         *,
         shuffle: bool = True,
         geometry: Geometry = GEOMETRY,

@@ -106,4 +106,4 @@ class ConcatPack(Window[Documents, Row]):
                 fields["extras"] = documents.extras[first:end]
             tokens = stop - start - self._overlap
             rows.append(Row(fields, documents.origins[first:end], tokens, blocks[block].epoch, start - offsets[first]))
-        return rows, len(rows) * stride
+        return rows, total - skip if last else len(rows) * stride

@@ -1,6 +1,6 @@
 """Rows without packing: one for each document or record."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
@@ -67,7 +67,7 @@ class AsRows(Window[AnyBlock, Row]):
 
 
 class ReadyRows(Map[Row, Row]):
-    """Boundaries where a source whose records hold "token_ids" joins a graph, without being tokenized or packed.
+    """Marks where a source whose records hold "token_ids" joins a graph, without being tokenized or packed.
 
     Each such record becomes a row of `seq_len` tokens with the fields {"record": it}. Only "token_ids" and `also_read`
     are decoded, or all fields for None. If the source has an index, a rank fetches none but its own rows.
@@ -78,12 +78,12 @@ class ReadyRows(Map[Row, Row]):
 
     @checks_keywords
     def __init__(
-        self, source: BaseNode[Row], seq_len: PositiveInt, also_read: Sequence[str] | None = None, min_length: int = 0
+        self, source: BaseNode[Row], seq_len: PositiveInt, also_read: Collection[str] | None = None, min_length: int = 0
     ) -> None:
         super().__init__(source)
 
     @classmethod
-    def declare(cls, seq_len: PositiveInt, also_read: Sequence[str] | None, min_length: int) -> Declaration:
+    def declare(cls, seq_len: PositiveInt, also_read: Collection[str] | None, min_length: int) -> Declaration:
         def shortcut(source: Source[Options]) -> Shortcut | None:
             if not cls.is_ready(source):
                 return None

@@ -19,7 +19,7 @@ class ShuffleRows(Window[Row, Row]):
     within_epoch, key_purpose = True, "cut rows"
 
     @checks_keywords
-    def __init__(self, source: BaseNode[Row], rows: PositiveInt, key: int = 0) -> None:
+    def __init__(self, source: BaseNode[Row], rows: PositiveInt, key: int | str = 0) -> None:
         super().__init__(source, rows)
         self._key = key
 
@@ -50,6 +50,7 @@ class GroupByLength(ShuffleRows):
 
     after_mix, key_purpose = True, "lengths"
 
+    @checks_keywords
     def __init__(
         self, source: BaseNode[Row], key: int = 0, *, sources: Collection[str] = (), geometry: Geometry = GEOMETRY
     ) -> None:

@@ -90,7 +90,7 @@ class Tokenize(Map[Records, Documents]):
         main, masks = top_level(text_field, "input_ids"), READY_FIELDS[1:]
         fields, boundaries = top_level(text_field, "input_ids", *masks), _boundaries(encoder, bool(add_bos or add_eos))
         reading = Reading(fields=fields, optional=masks, eos_id=ending, boundaries=boundaries, span=seq_len, main=main)
-        return Declaration(reading=reading, form=Form(eos_id=eos_id), same_each_epoch=cls.apply is Tokenize.apply)
+        return Declaration(reading=reading, form=Form(eos_id=eos_id), same_each_epoch=True)
 
     def apply(self, item: Records) -> Documents:
         return self._documents(self._contents(item))

@@ -7,6 +7,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration, Once
+from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.sources.source import Source
@@ -122,6 +123,7 @@ class AddPassages(_Join):
 
     option = "retrieval"
 
+    @checks_keywords
     def __init__(
         self,
         source: BaseNode[Step],
@@ -143,6 +145,7 @@ class AddTeacher(_Join):
 
     option = "distill"
 
+    @checks_keywords
     def __init__(self, source: BaseNode[Step], sources: Sources, distill: Any = None, once: Once | None = None) -> None:
         super().__init__(source)
         self.join(sources, distill, once, Teacher(builder_before(self).seq_len))

@@ -66,7 +66,7 @@ class TokenizeFields(Map[Records, Documents]):
     def declare(cls, encoder: Encoder, fields: str, fields_from_example: str | None, prepend_text: str) -> Declaration:
         needed = None if fields_from_example else _fields_in(fields, bool(prepend_text), encoder)
         reading = Reading(fields=needed, optional=(SOURCE_FIELD,))
-        return Declaration(reading=reading, same_each_epoch=cls.apply is TokenizeFields.apply)
+        return Declaration(reading=reading, same_each_epoch=True)
 
     def apply(self, item: Records) -> Documents:
         records = each_record(item, self._draft)

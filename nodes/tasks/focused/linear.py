@@ -5,6 +5,7 @@ from dataclasses import replace
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration
+from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, Row
@@ -13,6 +14,7 @@ from tokenloom.schemas.items import Documents, Row
 class LinearPack(ConcatPack):
     """Each row reads `seq_len` + 1 tokens and advances by `seq_len`."""
 
+    @checks_keywords
     def __init__(
         self,
         source: BaseNode[Documents],
@@ -25,7 +27,7 @@ class LinearPack(ConcatPack):
 
     @classmethod
     def declare(cls) -> Declaration:
-        return replace(super().declare(), changes_length=False)
+        return Declaration(changes_length=False)
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
         starts_stream = not self.mark

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.records.conform import RecordSchema
@@ -26,6 +27,7 @@ class TokenizeInstructions(Map[Records, Documents]):
 
     takes, gives = Records, Documents
 
+    @checks_keywords
     def __init__(
         self,
         source: BaseNode[Records],

@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import islice
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -111,12 +110,10 @@ class MultimodalRows(ChatNode[RowBlock]):
         self._roots = Roots(sources, media_root) if sources and reads_items else None
 
     @classmethod
-    def declare(cls, modalities: Modalities, **chats: Any) -> Declaration:  # type: ignore[override]
-        base = super().declare(**chats)
+    def declare(cls, modalities: Modalities) -> Declaration:  # type: ignore[override]
         widths = {each.name: "a function" if callable(each.token_width) else each.token_width for each in modalities}
         shapes = [[each.name, each.token, each.data_key, widths[each.name], each.token_id] for each in modalities]
-        form = base.form | Form(modalities=tuple(modalities))
-        return replace(base, form=form, fingerprint={**base.fingerprint, "modalities": shapes})
+        return Declaration(form=Form(modalities=tuple(modalities)), fingerprint={"modalities": shapes})
 
     def apply(self, item: Records) -> RowBlock:
         placed = Records(list(zip(item.values, item.origins, strict=True)), item.origins, item.epoch)
