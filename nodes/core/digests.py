@@ -23,7 +23,7 @@ def digest_of_files(files: Iterable[DataFile]) -> str:
 
 
 def checksum_of(array: NDArray[Any], start: int = 0) -> int:
-    return crc32(np.ascontiguousarray(array).view(np.uint8).data, start)
+    return crc32(np.ascontiguousarray(array).data, start)
 
 
 def checksum_of_items(items: Sequence[Any]) -> int:
@@ -34,7 +34,7 @@ def checksum_of_items(items: Sequence[Any]) -> int:
     else:
         start, arrays = 0, [array for item in items for array in _arrays_in(item)]
     for array in arrays:
-        if not array.dtype.hasobject:
+        if not array.dtype.hasobject and array.dtype.kind not in "mM":  # Objects and dates have no buffer to read.
             start = checksum_of(array, start)
     return start
 

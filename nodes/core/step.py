@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache
 from inspect import Parameter, isfunction
 from types import NoneType
 from typing import TYPE_CHECKING, Any, get_args
@@ -55,7 +55,7 @@ class GraphStep:
 
     def declaration(self, offer: Offer) -> Declaration:
         """It makes no node. A `seq_len` or a `pad_id` that the constructor gets needs no declaring."""
-        arguments = self._arguments(offer, needed=self._declared_by)
+        arguments = self._arguments(offer, needed=_declared_by(self.node))
         by_name = Form(seq_len=arguments.get("seq_len"), pad_id=arguments.get("pad_id"))
         return Declaration(form=by_name) | self._declare(self._for_declaring(arguments, offer))
 
@@ -67,30 +67,20 @@ class GraphStep:
         self._refuse_undeclared(node, self._for_declaring(arguments, offer))
         return node
 
-    @cached_property
-    def _classes(self) -> list[type]:
-        """From the first base to its own."""
-        return list(reversed(self.node.__mro__[:-1]))
-
-    @cached_property
-    def _declared_by(self) -> set[str]:
-        return {name for kind in self._classes for name in keywords_of(kind, "declare")}
-
     def _declare(self, arguments: Mapping[str, Any]) -> Declaration:
         """Each class adds to what its bases have declared."""
         declared = Declaration()
-        for kind in self._classes:
-            own = Declaration()
+        for kind in _classes_of(self.node):
+            own = None
             if "declare" in vars(kind):
                 named = {name: arguments[name] for name in keywords_of(kind, "declare")}
                 own = checked_call(self.node, vars(kind)["declare"].__get__(None, self.node), **named)
-            if any(isfunction(value) for name, value in vars(kind).items() if name not in ("__init__", "declare")):
-                # Its own methods may work by the epoch and, unless it lists its fields, look at any.
-                reading = (
-                    declared.reading if own.reading or not declared.reading else declared.reading | Reading(main=())
-                )
-                declared = replace(declared, same_each_epoch=None, reading=reading)
-            declared |= own
+            # Methods of its own may work by the epoch and, unless it lists its fields, look at any.
+            if declared.same_each_epoch and _has_methods(kind):
+                declared = replace(declared, same_each_epoch=None)
+            if declared.reading and _has_methods(kind) and not (own and own.reading):
+                declared |= Declaration(reading=Reading(main=()))
+            declared = declared | own if own else declared
         return declared
 
     def _arguments(self, offer: Offer, needed: Collection[str]) -> dict[str, Any]:
@@ -107,14 +97,12 @@ class GraphStep:
         return {name: value for name, value in found.items() if value is not Parameter.empty}
 
     def _for_declaring(self, arguments: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
-        inherited = (one for kind in self._classes for one in keywords_of(kind).values())
-        defaults = {one.name: one.default for one in inherited if one.default is not Parameter.empty}
-        known = {**defaults, **_for_bases(offer), **arguments}
-        return {name: known.get(name) for name in self._declared_by}
+        known = {**_for_bases(offer), **arguments}
+        return {name: known.get(name, default) for name, default in _declared_by(self.node).items()}
 
     def _refuse_undeclared(self, node: "Node[Any]", assumed: Mapping[str, Any]) -> None:
         """The builder has acted on the declaration by now, so a node that needs something else would go wrong."""
-        for name in sorted(_NEEDS & {*vars(node), *(name for kind in self._classes for name in vars(kind))}):
+        for name in sorted(_NEEDS & set(vars(node)).union(*map(vars, _classes_of(self.node)))):
             raise OptionError(
                 f"{self.name} sets {name}, where the builder does not look. Return it in a nodes.Declaration from the "
                 "class method `declare` or, if it means something else, rename it."
@@ -131,6 +119,23 @@ class GraphStep:
 
     def __repr__(self) -> str:
         return f"{self.name}.step({', '.join(f'{name}={value!r}' for name, value in self.keywords.items())})"
+
+
+def _classes_of(node: type) -> tuple[type, ...]:
+    """From the first base to itself."""
+    return node.__mro__[-2::-1]
+
+
+def _has_methods(kind: type) -> bool:
+    return any(isfunction(value) for name, value in vars(kind).items() if name not in ("__init__", "declare"))
+
+
+@cache
+def _declared_by(node: type) -> Mapping[str, Any]:
+    """The arguments that its declaration depends on, with their defaults in its constructors."""
+    parameters = (one for kind in _classes_of(node) for one in keywords_of(kind).values())
+    defaults = {one.name: one.default for one in parameters if one.default is not Parameter.empty}
+    return {name: defaults.get(name) for kind in _classes_of(node) for name in keywords_of(kind, "declare")}
 
 
 def _for_bases(offer: Offer) -> Offer:
