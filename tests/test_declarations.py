@@ -325,7 +325,7 @@ class Cut(nodes.Window):
         return len(block.ids)
 
     def cut(self, blocks, skip, last):
-        block = Documents.join(blocks)
+        block = Documents.join([blocks.pop(0) for _ in range(len(blocks))])
         ids, loss = block.ids[skip:], np.concatenate(block.split_loss())[skip:]
         used = len(ids) if last and self.slip != "last" else len(ids) // 4 * 4
         fields = [{"input_ids": ids[at : at + 4], "loss": loss[at : at + 4]} for at in range(0, used, 4)]

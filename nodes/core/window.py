@@ -123,10 +123,11 @@ class Window(Stage[In, Out]):
             if not items:
                 return False
             start = {"source": self._held[0][0], "skip": self._skip, "mark": self.mark, "served": 0}
+            number = len(items)  # `cut` may take from the list.
             outputs, used = self.cut(items, self._skip, last)
-            self._check_cut(items, outputs, used, last)
-            span = self._span_of(len(items), used, last)
-            self._release(len(items), used, last)
+            self._check_cut(number, outputs, used, last)
+            span = self._span_of(number, used, last)
+            self._release(number, used, last)
             if outputs:
                 # One cut made them all, so the ends stand for the rest.
                 for end in {0, len(outputs) - 1}:
@@ -138,8 +139,9 @@ class Window(Stage[In, Out]):
             wanted = self.wanted if used or last else wanted * 2
         return False
 
-    def _check_cut(self, items: list[In], outputs: Sequence[Out], used: int, last: bool) -> None:
-        name, left = type(self).__name__, sum(size for *_, size in self._held[: len(items)]) - self._skip - used
+    def _check_cut(self, number: int, outputs: Sequence[Out], used: int, last: bool) -> None:
+        _, items, sizes = zip(*self._held[:number], strict=True)
+        name, left = type(self).__name__, sum(sizes) - self._skip - used
         if left < 0 and not last:
             raise SchemaError(f"{name}.cut used up {-left:,} more units than it had. Count them from `skip`.")
         if last:
