@@ -38,6 +38,7 @@ from tokenloom.nodes.steps.batch.each_row import FetchRows
 from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.stream.batcher import Batcher
+from tokenloom.nodes.stream.cursor import TargetsIn
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.weights import Schedule
 from tokenloom.schemas.batch import Batch
@@ -61,6 +62,7 @@ class Assembly:
     batcher: Batcher
     root: BaseNode[Batch]
     """The last node."""
+    targets_in: TargetsIn | None
     form: Form
     fingerprint: Fingerprint
     """As a new run has it."""
@@ -85,25 +87,24 @@ class Assembly:
         is_same = sources == self.chains.sources and kept.items() <= self.kept.known.items()
         context = replace(self.chains.context, sources=sources, kept=self.kept if is_same else self.kept.but(kept))
         maker = replace(self.lane_maker, chains=replace(self.chains, context=context), known=saved)
-        # A step after the batcher may be costly to make, as one is that holds a model.
-        batcher, root = (self.batcher, self.root) if is_same else _after_the_lanes(self.blueprint, maker)
-        return replace(self, lane_maker=maker, batcher=batcher, root=root)
+        if is_same:  # A step after the batcher may be costly to make, as one is that holds a model.
+            return replace(self, lane_maker=maker)
+        batcher, root, targets_in = _after_the_lanes(self.blueprint, maker)
+        return replace(self, lane_maker=maker, batcher=batcher, root=root, targets_in=targets_in)
 
     def start_at(self, position: Position, budget: Budget) -> None:
         """From the next `reset` of the root or the batcher."""
-        added = {*self.blueprint.stages(self.blueprint.options).batch} & {*self.blueprint.options.steps}
-        # A step of the user's that is no Collate may change a row's targets.
-        is_known = all(issubclass(step.node, Collate) for step in added)
-        counters = (node.targets_in for node in upstream(self.root) if isinstance(node, Collate) and is_known)
-        self.batcher.start_at(partial(self.lane_maker.lanes, targets_in=next(counters, None)), position, budget)
+        self.batcher.start_at(partial(self.lane_maker.lanes, targets_in=self.targets_in), position, budget)
 
     def fingerprint_of_run(self, with_cuts: bool) -> Fingerprint:
         """With the sources that have left the mix. The cuts may need the samples."""
         sources, known = dict(self.fingerprint.sources), self.lane_maker.known
-        for name, source in self.chains.sources.items() if with_cuts else ():
-            shares, sampled = self.lane_maker.cuts().get(name, (None, None))
-            cut = {"shares": shares, "sampled": sampled, "span": source.reading.record_tokens}
-            sources[name] = sources[name].model_copy(update=cut)
+        if with_cuts:
+            cuts = self.lane_maker.cuts()
+            for name, source in self.chains.sources.items():
+                shares, sampled = cuts.get(name, (None, None))
+                cut = {"shares": shares, "sampled": sampled, "span": source.reading.record_tokens}
+                sources[name] = sources[name].model_copy(update=cut)
         for name in sorted(known.keys() - sources.keys()):
             sources[name] = known[name].model_copy(update={"active": False})
         return self.fingerprint.model_copy(update={"sources": sources})
@@ -185,12 +186,13 @@ def assemble(
     maker = LaneMaker(chains, weights, _budget(chains, weights, form))
     rough = maker.rough()
     lane = rough.only_lane()
-    batcher, root = _after_the_lanes(blueprint, maker)
+    batcher, root, targets_in = _after_the_lanes(blueprint, maker)
     # Showing a lane makes its nodes, so any that refuses its arguments does so now and not at the first batch.
     tree = tree_of(root, lane)
     for warning in (*cost_warnings(rough, {}), *_endless_validation(chains)):
         warnings.warn(warning, stacklevel=3)
-    return Assembly(blueprint, maker, batcher, root, form, fingerprint_of(blueprint, context, weights, declared), tree)
+    fingerprint = fingerprint_of(blueprint, context, weights, declared)
+    return Assembly(blueprint, maker, batcher, root, targets_in, form, fingerprint, tree)
 
 
 def _routes(blueprint: Blueprint, context: Context) -> tuple[dict[str, Route], list[Declaration]]:
@@ -210,15 +212,19 @@ def _routes(blueprint: Blueprint, context: Context) -> tuple[dict[str, Route], l
     return routes, found
 
 
-def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, BaseNode[Batch]]:
+def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, BaseNode[Batch], TargetsIn | None]:
     chains, options = maker.chains, blueprint.options
     steps = blueprint.stages(options).batch
     batcher = Batcher(maker.lanes, chains.layout, chains.epochs)
     is_late = any(map(chains.fetches_late, chains.sources.values()))
     last = chains.joined(FetchRows(batcher, chains.sources) if is_late else batcher, steps)
     check_batch_nodes(last)
+    # A step of the user's that is no Collate may change a row's targets.
+    is_known = all(issubclass(step.node, Collate) for step in steps if step in options.steps)
+    targets_in = next((node.targets_in for node in upstream(last) if isinstance(node, Collate) and is_known), None)
     last, depth = chains.in_workers(last, 1), _PREFETCH if options.prefetch is None else options.prefetch
-    return batcher, Prefetch(last, depth) if options.device is None else ToDevice(last, options.device, depth)
+    root = Prefetch(last, depth) if options.device is None else ToDevice(last, options.device, depth)
+    return batcher, root, targets_in
 
 
 def _endless_validation(chains: Chains) -> Iterator[str]:

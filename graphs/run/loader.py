@@ -142,12 +142,12 @@ class Loader(Generic[BatchT]):
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""
-        self._move_to(self._at)
+        self._stop_between_steps()
         self._move_to(Standing.at(*resumed(self.assembly, state_dict)))
 
     def verify(self) -> None:
         """Rebuild every cursor of a loaded position now, and raise a StateError if the data there has changed."""
-        self._move_to(self._at)
+        self._stop_between_steps()
         batcher = self.assembly.batcher
         try:
             self.assembly.start_at(self.position, self.budget)
@@ -252,9 +252,12 @@ class Loader(Generic[BatchT]):
         if self._finalizer:
             self._finalizer.detach()
 
-    def _move_to(self, at: Standing) -> None:
+    def _stop_between_steps(self) -> None:
         self._refuse_if_busy()
         self._stop(patient=True)
+
+    def _move_to(self, at: Standing) -> None:
+        self._stop_between_steps()
         self._at = at
 
     def _end_pass(self) -> None:

@@ -5,7 +5,7 @@ block, then the shuffle's. The last is the start of the source's epoch. None lie
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -73,7 +73,7 @@ class _Trial:
 
     def nearest(self, saved: Marks, unsure: Collection[type], who: str) -> Marks:
         start = _start_of_epoch(saved)
-        if not _restores(self._chain, start):
+        if not _restores(self._go_to, start):
             raise _other_steps()
         windows, reader, place = _windows(self._chain, saved), list(upstream(self._chain))[-1], saved[-1] or {}
         shares = reader.shares if isinstance(reader, Interleave) else []
@@ -81,12 +81,15 @@ class _Trial:
         cut = (one.split.file for one in shares[: place.get("opened", 0)] if one.size < one.split.file.size)
         if not any(has_other_records(self._source, file, self._reading) for file in cut):
             for emptied, point in _sure_points(saved, windows, unsure):
-                if _restores(self._chain, point) and not self._is_in_doubt(point, windows[emptied:]):
+                if _restores(self._go_to, point) and not self._is_in_doubt(point, windows[emptied:]):
                     _tell(who, windows[:emptied])
                     return marks_of(self._chain.state_dict())
         splits = f", from {place['opened']:,} of {len(shares):,} splits," if "opened" in place else ""
         _log(who, "its epoch", f"All that the epoch had given{splits} repeats")
         return start
+
+    def _go_to(self, point: Marks) -> None:
+        restore(self._chain, state_of(point))
 
     def _is_in_doubt(self, point: Marks, windows: _Windows) -> bool:
         """Whether it counts on an order of records that no checksum vouches for, and that may be another by now."""
@@ -111,7 +114,7 @@ def _nearest_in_lane(lane: Lane, saved: LanePosition, unsure: Collection[type], 
     """For the steps that follow the mix. Its cursors hold by now."""
     windows = _windows(lane.last, saved.marks)
     for emptied, point in _sure_points(saved.marks, windows, unsure):
-        if _restores(lane.last, (*point, {"mix": saved})):
+        if _restores(lane.go_to, saved._replace(marks=point)):
             _tell(who, windows[:emptied])
             return saved._replace(marks=point)
     # The slots of doc-aware packing have only the place of a very long document.
@@ -119,7 +122,7 @@ def _nearest_in_lane(lane: Lane, saved: LanePosition, unsure: Collection[type], 
     for held in (held for slot in _slots(point) for held in slot if "check" in held):
         held["check"] = None
         _log(who, f"a long document of {held['origin'][1]}", f"Its first {held['used']:,} tokens repeat")
-    if not _restores(lane.last, (*point, {"mix": saved})):
+    if not _restores(lane.go_to, saved._replace(marks=point)):
         raise changed_data()
     return saved._replace(marks=point)
 
@@ -167,9 +170,9 @@ def _start_of_epoch(saved: Marks) -> Marks:
     return (*outer, {"epoch": place["epoch"], "block": 0, "done": place["epoch"]} if "block" in place else None)
 
 
-def _restores(chain: BaseNode[Any], point: Marks) -> bool:
+def _restores(go_to: Callable[[Any], None], point: Marks | LanePosition) -> bool:
     try:
-        restore(chain, state_of(point))
+        go_to(point)
     except (StateError, LookupError):  # Another reader of a file has other keys, or other splits.
         return False
     return True

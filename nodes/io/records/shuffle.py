@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.arrays import joined
+from tokenloom.nodes.core.digests import checksum_of
 from tokenloom.nodes.core.keys import key_of, keyed, permutation
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import Window, changed_data
@@ -166,7 +167,7 @@ class Shuffle(Window[Any, RawRecords]):
             names, positions = keyed(Origins.join(item.origins for item in some), lambda file: key_of(file.name))
             contents = np.array([item.content for item in some], np.int64)
             columns = [names.view(np.int64), positions, contents, *(item.sizes for item in some)]
-            digest = crc32(joined(columns, np.int64).data, digest)
+            digest = checksum_of(joined(columns, np.int64), digest)
         return digest
 
     def part_in(self, outputs: int) -> float:

@@ -59,8 +59,10 @@ class ConcatPack(Window[Documents, Row]):
         items, last = self._gather(length)
         if self.checksum(items) + length != initial_state["check"]:
             raise changed_data()
-        if len({self._starts(cut, items, last, length)[:served] for cut in {type(self).cut, ConcatPack.cut}}) > 1:
-            raise StateError(f"{type(self).__name__} leaves out or moves rows, so its seq_len cannot change. Keep it.")
+        if (kind := type(self)).cut is not ConcatPack.cut:
+            own, usual = (self._starts(cut, items, last, length)[:served] for cut in (kind.cut, ConcatPack.cut))
+            if own != usual:
+                raise StateError(f"{kind.__name__} leaves out or moves rows, so its seq_len cannot change. Keep it.")
         self._release(len(items), served * (length - self._overlap), last)
         self._start, self._served, self.mark = initial_state, served, 1
         return None
