@@ -13,8 +13,9 @@ from tokenloom.schemas.errors import (
     WriteError,
 )
 from tokenloom.schemas.files import Origin
-from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records, Row, RowBlock, Step
+from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.rows import Row, RowBlock, Step
 
 __all__ = [
     "Batch",

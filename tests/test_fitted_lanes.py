@@ -25,8 +25,9 @@ from tokenloom.nodes import Encoder
 from tokenloom.nodes.core.node import Map
 from tokenloom.schemas import StateError
 from tokenloom.schemas.geometry import GEOMETRY
-from tokenloom.schemas.items import Records, Row
+from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.common import MIB, Options
+from tokenloom.schemas.rows import Row
 
 SMALL = 1_000_000
 """The small source's first id."""

@@ -11,7 +11,7 @@ from tokenloom import graphs
 from tokenloom.nodes.steps.pack.shuffle_rows import GroupByLength
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import GEOMETRY, NO_LIMIT, Geometry
-from tokenloom.schemas.items import Row
+from tokenloom.schemas.rows import Row
 
 
 @pytest.mark.parametrize(("seq_len", "rows"), [(2048, 384), (16_384, 384), (131_072, 48), (1 << 20, 16)])

@@ -9,8 +9,9 @@ from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError, SchemaError
-from tokenloom.schemas.items import Chunk, RawRecords, Records, Row, Step
+from tokenloom.schemas.items import Chunk, RawRecords, Records
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.rows import Row, Step
 
 
 class Stages(NamedTuple):

@@ -30,8 +30,9 @@ from tokenloom.nodes.stream.layout import Epochs, Layout
 from tokenloom.nodes.stream.repeat import Repeat, Replay
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
-from tokenloom.schemas.items import Documents, Records, Row
+from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.rows import Row
 
 Chain = TypeVar("Chain", bound=BaseNode[Any])
 

@@ -12,9 +12,10 @@ from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
-from tokenloom.schemas.items import Records, Row
+from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.parsing import values_of
+from tokenloom.schemas.rows import Row
 
 # A node that knew the rank or the batch size could make the stream depend on it.
 _OFFERED = {"seed", "shuffle", "shuffle_window", "special_tokens", "epoch_size"}

@@ -19,8 +19,8 @@ from tokenloom.nodes.steps.batch.to_device import map_tensors
 from tokenloom.nodes.tasks.mlm import LabelMasked
 from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.position import Position
+from tokenloom.schemas.rows import Row, Step
 
 Ids = NDArray[np.int64]
 _PLAIN_ROWS = (LabelPadded, LabelPairs, LabelMasked)

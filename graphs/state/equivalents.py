@@ -12,9 +12,9 @@ from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.chat.template import digest_of_sources
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import IdleOptionError, OptionError
-from tokenloom.schemas.items import Row
 from tokenloom.schemas.options.common import PER_SOURCE, Options
 from tokenloom.schemas.options.parsing import marked, parse_options, values_of
+from tokenloom.schemas.rows import Row
 from tokenloom.schemas.state import Header
 
 _OF_EVERY_GRAPH = {field.name for field in fields(Options)}

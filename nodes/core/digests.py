@@ -10,7 +10,8 @@ from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import Documents, Records, Row
+from tokenloom.schemas.items import Documents, Records
+from tokenloom.schemas.rows import Row
 
 
 def digest(text: str) -> str:

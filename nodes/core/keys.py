@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import Documents, Records, Row
+from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.rows import Row
 
 Integers = NDArray[np.integer[Any]]
 

@@ -11,7 +11,8 @@ from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import In, Out, Stage, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.schemas.errors import SchemaError, StateError
-from tokenloom.schemas.items import Documents, Row
+from tokenloom.schemas.items import Documents
+from tokenloom.schemas.rows import Row
 
 
 def epochs_done(state: State | None) -> float | None:

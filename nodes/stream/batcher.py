@@ -15,8 +15,8 @@ from tokenloom.nodes.stream.cursor import Tally
 from tokenloom.nodes.stream.lane import Feed, Lane
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.weights import Chooser
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.position import LanePosition, Position
+from tokenloom.schemas.rows import Row, Step
 
 _ROWS_AT_ONCE = 4096
 NO_STATE: State = {"state": "with the steps"}

@@ -10,8 +10,8 @@ from tokenloom.nodes.core.ledger import Ledger, Policy
 from tokenloom.nodes.core.node import restore
 from tokenloom.nodes.stream.limit import EpochLimit
 from tokenloom.schemas.errors import StateError
-from tokenloom.schemas.items import Row
 from tokenloom.schemas.position import CursorPosition, Given, marks_of, state_of
+from tokenloom.schemas.rows import Row
 
 TargetsIn = Callable[[Row], int | None]
 """How many targets the batch will have in a row, if that is known."""

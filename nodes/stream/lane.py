@@ -13,8 +13,8 @@ from tokenloom.nodes.stream.cursor import Cursor, Tally
 from tokenloom.nodes.stream.turns import Turns
 from tokenloom.nodes.stream.weights import Chooser
 from tokenloom.schemas.errors import SchemaError
-from tokenloom.schemas.items import Row
 from tokenloom.schemas.position import Given, LanePosition, marks_of, state_of
+from tokenloom.schemas.rows import Row
 
 Feed = Cursor | Turns
 """What a lane draws rows from. Several lanes may share one, and then draw in the order of the global rows."""

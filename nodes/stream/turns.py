@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.stream.cursor import Cursor, Tally
-from tokenloom.schemas.items import Row
+from tokenloom.schemas.rows import Row
 
 Rule = Literal["tokens", "union", "in_order"]
 

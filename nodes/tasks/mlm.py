@@ -17,10 +17,10 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import RecordError, SchemaError
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.common import Probability
 from tokenloom.schemas.options.context import MaskScheme
 from tokenloom.schemas.records.window import TokensRecord
+from tokenloom.schemas.rows import Row, Step
 
 # The "bert" scheme's shares of the chosen tokens. The rest stay as they are.
 _MASKED, _REPLACED = 0.8, 0.1

@@ -23,12 +23,13 @@ from tokenloom.nodes.steps.chat.roles import CALL, Roles, unknown_role
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError, printable
-from tokenloom.schemas.items import Records, Row, RowBlock, Step, offsets_of, unjoin
+from tokenloom.schemas.items import Records, offsets_of, unjoin
 from tokenloom.schemas.options.sliced import Variant
 from tokenloom.schemas.reading import Reading
 from tokenloom.schemas.records.chat import SlicedChat
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
+from tokenloom.schemas.rows import Row, RowBlock, Step
 
 NO_SLICE = -1
 _CHAT_FIELDS, _KEYS = ("messages", "id"), ("role", "content", "split_pos")

@@ -14,7 +14,7 @@ from tokenloom.nodes.core.node import Map, Node, upstream
 from tokenloom.nodes.steps.batch.each_row import has_failed
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
 from tokenloom.schemas.errors import SchemaError
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 
 class Collate(Map[Step, Batch]):

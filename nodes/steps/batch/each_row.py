@@ -12,8 +12,8 @@ from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.records.each import blame
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.errors import RecordError, SchemaError
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.rows import Row, Step
 
 _KEEP_LOSS = 'To keep it, return row.fields | {...}. For loss on every token, return a "loss" that is all true.'
 

@@ -14,7 +14,7 @@ from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
 from tokenloom.schemas.batch import FLASH_KEYS
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 _OFFSETS_AT_ONCE = 16
 

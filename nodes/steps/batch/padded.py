@@ -13,7 +13,7 @@ from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 
 class LabelPadded(Collate):

@@ -17,7 +17,7 @@ from tokenloom.nodes.steps.chat.template import DATE
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 _SIDES = ("chosen", "rejected")
 

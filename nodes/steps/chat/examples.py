@@ -25,9 +25,10 @@ from tokenloom.nodes.steps.tokens.documents import documents_of
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, ready_documents
 from tokenloom.schemas.errors import RecordError
-from tokenloom.schemas.items import Documents, Records, Row, RowBlock
+from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.options.chat import TrainOn
 from tokenloom.schemas.records.chat import Chat
+from tokenloom.schemas.rows import Row, RowBlock
 
 Fields = dict[str, Any]
 Sides = Sequence[Rendered | Example]

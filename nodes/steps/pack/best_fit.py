@@ -13,8 +13,9 @@ from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.items import Documents, Row
+from tokenloom.schemas.items import Documents
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.rows import Row
 
 
 class _Piece(NamedTuple):

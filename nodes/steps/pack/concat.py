@@ -15,8 +15,9 @@ from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import Window, changed_data
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.items import Documents, Row, offsets_of
+from tokenloom.schemas.items import Documents, offsets_of
 from tokenloom.schemas.position import CUT_AT
+from tokenloom.schemas.rows import Row
 
 
 class ConcatPack(Window[Documents, Row]):

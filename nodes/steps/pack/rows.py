@@ -16,9 +16,10 @@ from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.sources.records import first_fields, records_of
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.items import Documents, Places, Records, Row, RowBlock
+from tokenloom.schemas.items import Documents, Places, Records
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.reading import Reading
+from tokenloom.schemas.rows import Row, RowBlock
 
 AnyBlock = Documents | RowBlock | Records | Places
 

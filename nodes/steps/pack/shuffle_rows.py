@@ -9,7 +9,7 @@ from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.items import Row
+from tokenloom.schemas.rows import Row
 
 
 class ShuffleRows(Window[Row, Row]):

@@ -19,9 +19,9 @@ from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError, RecordError, SchemaError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.context import Contexts, Placement, RetrievalMode
 from tokenloom.schemas.records.window import WindowRecord
+from tokenloom.schemas.rows import Row, Step
 
 _NOTHING = np.empty(0, np.int32)
 _USED_UP = ("record", "pieces", "loss")

@@ -19,8 +19,8 @@ from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary, check_ids
 from tokenloom.nodes.tasks.context.build import BuildContexts, builder_before
 from tokenloom.nodes.tasks.context.side_data import SideData
 from tokenloom.schemas.errors import RecordError
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.records.window import DistillRecord, RetrievalRecord
+from tokenloom.schemas.rows import Row, Step
 
 _PASSAGES, _NEIGHBORS, _SCORES = "retrieved_token_ids", "retrieved_neighbor_token_ids", "retrieval_scores"
 _NOTHING = np.empty(0, np.int32)

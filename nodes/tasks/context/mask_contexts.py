@@ -9,8 +9,8 @@ from tokenloom.nodes.core.keys import random_for
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.batch.each_row import EachRow
 from tokenloom.nodes.tasks.context.build import builder_before
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.common import Probability
+from tokenloom.schemas.rows import Row, Step
 
 
 class MaskContexts(EachRow):

@@ -14,7 +14,7 @@ from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.tasks.context.build import builder_before
 from tokenloom.nodes.tasks.context.join import AddPassages, AddTeacher
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 
 class PlaceContexts(Collate):

@@ -10,7 +10,8 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import among, count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.pack.rows import AnyBlock, AsRows
-from tokenloom.schemas.items import Documents, Row
+from tokenloom.schemas.items import Documents
+from tokenloom.schemas.rows import Row
 
 
 class DocumentWindows(AsRows):

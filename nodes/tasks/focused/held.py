@@ -11,7 +11,7 @@ from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import changed_data
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import Row
+from tokenloom.schemas.rows import Row
 
 Files = Mapping[tuple[str, str], DataFile]
 """Each file by its source and name."""

@@ -8,7 +8,8 @@ from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.items import Documents, Row
+from tokenloom.schemas.items import Documents
+from tokenloom.schemas.rows import Row
 
 
 class LinearPack(ConcatPack):

@@ -7,7 +7,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.steps.batch.collate import Collate, padded
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 
 class ShiftTargets(Collate):

@@ -18,8 +18,8 @@ from tokenloom.nodes.core.node import Map, Stage, State
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.tasks.focused.held import Held, RowsAt
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.items import Row
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.rows import Row
 
 
 def _whole(parts: list[NDArray[Any]]) -> NDArray[Any]:

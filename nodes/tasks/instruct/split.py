@@ -15,7 +15,7 @@ from tokenloom.nodes.steps.batch.collate import padded
 from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Row, Step
+from tokenloom.schemas.rows import Row, Step
 
 
 class SplitInstruction(Map[Row, Row]):

@@ -20,8 +20,8 @@ from tokenloom.nodes.tasks.media.files import bad_item, read_item, reading_from
 from tokenloom.nodes.tasks.media.items import check_patches, preprocess_of
 from tokenloom.nodes.tasks.media.root import Roots
 from tokenloom.schemas.errors import DataError, RecordError
-from tokenloom.schemas.items import Row, Step
 from tokenloom.schemas.options.multimodal import Modalities
+from tokenloom.schemas.rows import Row, Step
 
 _MOST_TRIES = 1000
 

@@ -29,9 +29,10 @@ from tokenloom.nodes.tasks.media.root import Roots
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Records, Row, RowBlock
+from tokenloom.schemas.items import Records
 from tokenloom.schemas.options.multimodal import Modalities, Modality
 from tokenloom.schemas.records.chat import task_record
+from tokenloom.schemas.rows import Row, RowBlock
 
 
 class Run(NamedTuple):
