@@ -15,7 +15,7 @@ from tokenloom.schemas.errors import (
 from tokenloom.schemas.files import Origin
 from tokenloom.schemas.items import Chunk, Documents, RawRecords, Records
 from tokenloom.schemas.origins import Origins
-from tokenloom.schemas.rows import Row, RowBlock, Step
+from tokenloom.schemas.rows import Row, RowBlock, Rows, Step
 
 __all__ = [
     "Batch",
@@ -33,6 +33,7 @@ __all__ = [
     "Records",
     "Row",
     "RowBlock",
+    "Rows",
     "SchemaError",
     "StateError",
     "Step",

@@ -47,6 +47,9 @@ class Geometry:
     least_held_bytes: PositiveInt = MIB
     """A source of this size is kept in memory between epochs, however small its window."""
     most_held_bytes: NonNegativeInt = 8 * MIB
+    crowd: PositiveInt = NO_LIMIT
+    """Where so many lanes draw on each share, a source is kept if it fits all its shares' windows, in small blocks."""
+    held_record_overhead: NonNegativeInt = 0
 
     least_split_bytes: PositiveInt = KIB
     most_split_bytes: PositiveInt = 8 * MIB
@@ -106,6 +109,12 @@ class Geometry:
 
 
 GEOMETRY = Geometry(
-    sizes_in_tokens=True, holdout_by_path=False, cuts_by_token_header=True, holds_out_once=True, long_row_tokens=16_384
+    sizes_in_tokens=True,
+    holdout_by_path=False,
+    cuts_by_token_header=True,
+    holds_out_once=True,
+    long_row_tokens=16_384,
+    crowd=16,
+    held_record_overhead=64,
 )
 """That of a new run."""

@@ -7,6 +7,7 @@ from typing import Any
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.rows import Rows
 
 
 def plain(value: Any) -> Any:
@@ -22,4 +23,4 @@ def plain(value: Any) -> Any:
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {name: plain(inner) for name, inner in value.items()}
-    return [plain(inner) for inner in value] if isinstance(value, list | tuple | Origins) else value
+    return [plain(inner) for inner in value] if isinstance(value, list | tuple | Origins | Rows) else value

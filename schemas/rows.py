@@ -1,11 +1,20 @@
-"""Rows."""
+"""A row, a block of rows, and one rank's rows of a step."""
 
-from collections.abc import Sequence
+from collections import UserList
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from operator import attrgetter, getitem
+from typing import Any, overload
 
-from pydantic import InstanceOf, NonNegativeInt
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import GetCoreSchemaHandler, InstanceOf, NonNegativeInt
+from pydantic_core import core_schema
 
+from tokenloom.schemas.arrays import joined
+from tokenloom.schemas.columns import NUMBERS, ORIGINS, Columns, Integers, Ragged, Spans
+from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Item
 from tokenloom.schemas.origins import Origins
@@ -51,6 +60,158 @@ class Row(Item):
         return replace(self, filler=True)
 
 
+class Rows(UserList[Row]):
+    """A block of rows, held as columns. It is also a list of Row, which is how a step that takes Row gets them.
+
+    Once a Row has been taken from it, it stays a list of those objects, since the taker may change them.
+    """
+
+    def __init__(self, rows: "Iterable[Row] | Columns" = ()) -> None:
+        self._held: Columns | list[Row] = rows if isinstance(rows, Columns) else list(rows)
+        self._span: slice | None = None
+        """Which lines of the columns it is, if not all."""
+
+    @staticmethod
+    def of(rows: Iterable[Row]) -> "Rows":
+        """A Rows is returned as it is."""
+        return rows if type(rows) is Rows else Rows(rows)
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        if all(type(part._held) is list for part in parts):
+            return Rows(chain.from_iterable(parts))
+        return Rows(Columns.join([part.columns for part in parts]))
+
+    def take(self, chosen: Sequence[int] | NDArray[Any]) -> "Rows":
+        """Those with these numbers, or for which these flags are true."""
+        numbers = np.arange(len(self))[np.asarray(chosen)] if len(chosen) else np.empty(0, np.intp)
+        if isinstance(self._held, list):
+            return Rows(map(self._held.__getitem__, numbers.tolist()))
+        return Rows(self.columns.take(numbers))
+
+    def column(self, name: str) -> Ragged:
+        """All the rows' values of a field in one new array, and the offset at which each row's start."""
+        return self.columns.ragged(name)
+
+    def loss(self) -> NDArray[np.bool_]:
+        """A flag for each value of `column("input_ids")`, which says whether it is a target."""
+        return joined(self.columns.loss(), np.bool_)
+
+    def with_column(self, name: str, values: NDArray[Any], offsets: Integers) -> "Rows":
+        """These rows with that field added or replaced."""
+        values, offsets = np.ascontiguousarray(values), np.asarray(offsets, np.int64)
+        if values.ndim != 1 or len(offsets) != len(self) + 1 or offsets[0] or offsets[-1] != len(values):
+            raise SchemaError(f"with_column needs flat values, and {len(self) + 1} offsets from 0 to their number.")
+        if (offsets[1:] < offsets[:-1]).any():
+            raise SchemaError("with_column needs offsets that never fall.")
+        return Rows(self.columns.with_column(name, Spans.of(values, offsets)))
+
+    @property
+    def columns(self) -> Columns:
+        whole, span = self.within()
+        return whole if self._span is None else whole.take(span)
+
+    def within(self) -> tuple[Columns, slice]:
+        """The table that these rows were cut from, and where they lie in it."""
+        whole = _columns_of(self._held) if isinstance(self._held, list) else self._held
+        return whole, self._span or slice(0, len(whole))
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self._held, list)
+
+    @property
+    def data(self) -> list[Row]:
+        if not isinstance(self._held, list):
+            self.data = _rows_of(self.columns)
+        return self._held  # type: ignore[return-value]
+
+    @data.setter
+    def data(self, rows: list[Row]) -> None:
+        self._held, self._span = rows, None
+
+    def __len__(self) -> int:
+        return len(self._held) if self._span is None else int(self._span.stop - self._span.start)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.data)
+
+    @overload  # type: ignore[override]
+    def __getitem__(self, key: int) -> Row: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Rows": ...
+    def __getitem__(self, key: int | slice) -> "Row | Rows":
+        if not isinstance(key, slice):
+            return self.data[key]
+        if isinstance(self._held, list) or key.step is not None:
+            return Rows(self.data[key])
+        start, stop, _ = key.indices(len(self))
+        first, part = self._span.start if self._span else 0, object.__new__(Rows)
+        part._held, part._span = self._held, slice(first + start, first + max(start, stop))
+        return part
+
+    def __copy__(self) -> "Rows":
+        return self[:]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_after_validator_function(cls._check, core_schema.is_instance_schema(cls))
+
+    def _check(self) -> "Rows":
+        if isinstance(self._held, list):
+            if others := set(map(type, self._held)) - {Row}:
+                raise ValueError(f"holds a {others.pop().__name__}, which is no Row")
+        elif self.columns.numbers.min(initial=0) < 0:
+            raise ValueError("has a negative count, offset or span")
+        return self
+
+
+def _columns_of(rows: list[Row]) -> Columns:
+    numbers, holders = np.zeros((len(rows), len(NUMBERS) + 2), np.int64), np.empty((len(rows), 2), object)
+    if rows:
+        origins = list(map(attrgetter("origins"), rows))
+        numbers[:, : len(NUMBERS)], numbers[:, -1] = list(map(attrgetter(*NUMBERS), rows)), list(map(len, origins))
+        holders[:, 0], holders[:, 1] = np.fromiter(origins, object), list(map(attrgetter("fields"), rows))
+    return Columns((ORIGINS,), numbers, holders)
+
+
+def _rows_of(columns: Columns) -> list[Row]:
+    fields = [dict(others) if others else {} for others in columns.others()]
+    for name in columns.names[1:]:
+        for own, view in zip(fields, columns.views(name), strict=True):
+            if view is not None:
+                own[name] = view.tolist() if name == "pieces" and isinstance(view, np.ndarray) else view
+    tokens, epochs, offsets, fillers, documents = columns.numbers[:, : len(NUMBERS)].T.tolist()
+    return list(map(Row, fields, columns.views(ORIGINS), tokens, epochs, offsets, map(bool, fillers), documents))
+
+
+class RowOrigins(Sequence[Origins]):
+    """Those of each of some rows. It keeps none of their tokens in memory."""
+
+    __slots__ = ("_holders", "_starts", "_stops")
+
+    def __init__(self, holders: list[Origins], starts: list[int], stops: list[int]) -> None:
+        self._holders, self._starts, self._stops = holders, starts, stops
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def __iter__(self) -> Iterator[Origins]:
+        return map(getitem, self._holders, map(slice, self._starts, self._stops))  # type: ignore[arg-type]
+
+    def __getitem__(self, key: Any) -> Any:
+        return list(self)[key] if isinstance(key, slice) else self._holders[key][self._starts[key] : self._stops[key]]
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, RowOrigins | list) else NotImplemented
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
 @dataclass(slots=True)
 class RowBlock(Item):
     """A block of rows, from a node that makes rows of records without packing them."""
@@ -59,11 +220,11 @@ class RowBlock(Item):
     epoch: NonNegativeInt = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Step(Item):
     """One rank's rows of one global batch."""
 
-    rows: InstanceOf[list[Row]]
+    rows: InstanceOf[Rows]
     global_rows: InstanceOf[list[int]]
     """Each row's number in the stream, or -1 for a filler that has none."""
     number: NonNegativeInt
@@ -71,5 +232,9 @@ class Step(Item):
     after: InstanceOf[Position]
     """Where the stream stands once this step is consumed."""
 
-    def with_rows(self, rows: list[Row]) -> "Step":
+    def __init__(self, rows: Sequence[Row], global_rows: list[int], number: int, epoch: int, after: Position) -> None:
+        self.rows = rows if type(rows) is Rows else Rows(rows)
+        self.global_rows, self.number, self.epoch, self.after = global_rows, number, epoch, after
+
+    def with_rows(self, rows: Sequence[Row]) -> "Step":
         return Step(rows, self.global_rows, self.number, self.epoch, self.after)

@@ -38,8 +38,8 @@ from tokenloom.nodes.steps.batch.each_row import FetchRows
 from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.stream.batcher import Batcher
-from tokenloom.nodes.stream.cursor import TargetsIn
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
+from tokenloom.nodes.stream.tallies import TargetsIn
 from tokenloom.nodes.stream.weights import Schedule
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
@@ -94,7 +94,7 @@ class Assembly:
 
     def start_at(self, position: Position, budget: Budget) -> None:
         """From the next `reset` of the root or the batcher."""
-        self.batcher.start_at(partial(self.lane_maker.lanes, targets_in=self.targets_in), position, budget)
+        self.batcher.start_at(partial(self.lane_maker.stream, targets_in=self.targets_in), position, budget)
 
     def fingerprint_of_run(self, with_cuts: bool) -> Fingerprint:
         """With the sources that have left the mix. The cuts may need the samples."""
@@ -215,7 +215,7 @@ def _routes(blueprint: Blueprint, context: Context) -> tuple[dict[str, Route], l
 def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, BaseNode[Batch], TargetsIn | None]:
     chains, options = maker.chains, blueprint.options
     steps = blueprint.stages(options).batch
-    batcher = Batcher(maker.lanes, chains.layout, chains.epochs)
+    batcher = Batcher(maker.stream, chains.layout, chains.epochs)
     is_late = any(map(chains.fetches_late, chains.sources.values()))
     last = chains.joined(FetchRows(batcher, chains.sources) if is_late else batcher, steps)
     check_batch_nodes(last)

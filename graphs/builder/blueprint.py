@@ -6,12 +6,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenloom.nodes.core.step import GraphStep
+from tokenloom.nodes.steps.pack.rows import AsRows, InBlocks
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError, SchemaError
 from tokenloom.schemas.items import Chunk, RawRecords, Records
 from tokenloom.schemas.options.common import Options
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.rows import Row, Rows, Step
 
 
 class Stages(NamedTuple):
@@ -47,7 +48,16 @@ def placed(own: Sequence[GraphStep], added: Sequence[GraphStep]) -> Stages:
         raise SchemaError(f"The steps must end with a Collate, such as LabelPacked, to give Batch: {_shown(chain)}.")
     batcher = next(place for place, step in enumerate(chain) if Step in step.takes)
     mix = next((place for place, step in enumerate(chain[:batcher]) if step.node.after_mix), batcher)
-    return Stages(chain[:mix], chain[mix:batcher], chain[batcher:])
+    return Stages(_with_adapters(chain[:mix]), _with_adapters(chain[mix:batcher]), chain[batcher:])
+
+
+def _with_adapters(steps: Sequence[GraphStep]) -> list[GraphStep]:
+    """A step on Rows goes where Row is given, and leaves that given."""
+    chain = []
+    for step in steps:
+        on_blocks = step.takes == (Rows,)
+        chain += [*[InBlocks.step()] * on_blocks, step, *[AsRows.step()] * (on_blocks and step.gives in (Rows, None))]
+    return chain
 
 
 def _check_steps(steps: Sequence[object]) -> None:
@@ -69,10 +79,17 @@ def _is_the_batcher(step: GraphStep) -> bool:
 def _flow(chain: Sequence[GraphStep]) -> list[type]:
     """What is given before each step, and after the last."""
     first: type = Records
-    return list(accumulate(chain, lambda schema, step: step.gives or _taken(step, schema), initial=first))
+    return list(accumulate(chain, _given, initial=first))
+
+
+def _given(schema: type, step: GraphStep) -> type:
+    given = step.gives or _taken(step, schema)
+    return Row if given is Rows and step.takes == (Rows,) else given
 
 
 def _taken(step: GraphStep, schema: type) -> type:
+    if schema is Row and step.takes == (Rows,):
+        return Rows
     return Step if schema is Row and Step in step.takes else schema
 
 
@@ -99,7 +116,7 @@ def _takes(step: GraphStep) -> str:
 def _shown(chain: Sequence[GraphStep]) -> str:
     flow, parts = _flow(chain), ["the parser (Records)"]
     for step, before, after in zip(chain, flow, flow[1:], strict=False):
-        parts += ["the batcher (Step)"] * (_taken(step, before) is not before)
+        parts += ["the batcher (Step)"] * (_taken(step, before) is Step and before is not Step)
         parts += [f"{step.name} ({after.__name__})"]
     return " > ".join(parts)
 

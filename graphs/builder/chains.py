@@ -25,13 +25,15 @@ from tokenloom.nodes.io.sources.passes import one_epoch
 from tokenloom.nodes.io.sources.records import records_of, without_left_out
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.io.sources.whole import node_of, record_at, whole_of
+from tokenloom.nodes.io.sources.whole import as_one, node_of, record_at, whole_of
 from tokenloom.nodes.stream.layout import Epochs, Layout
-from tokenloom.nodes.stream.repeat import Repeat, Replay
+from tokenloom.nodes.stream.repeat import Repeat
+from tokenloom.nodes.stream.replay import Replay, Whole, narrowed
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.options.common import Options
+from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.rows import Row
 
 Chain = TypeVar("Chain", bound=BaseNode[Any])
@@ -43,7 +45,8 @@ class Buffers(NamedTuple):
     turn_bytes: int
     block_bytes: int
     held_bytes: int
-    """A source of one share and at most this size is kept in memory after its first epoch."""
+    """A source of at most this size is kept in memory after its first epoch."""
+    held_block_bytes: int
 
 
 def windows_of(options: Options, geometry: Geometry, weights: Mapping[str, float], fit: Fit) -> dict[str, int]:
@@ -65,7 +68,12 @@ def buffers_of(options: Options, geometry: Geometry, window: int, shares: int) -
     least_turn = max(geometry.least_turn_bytes, int(geometry.least_turn_part * options.shuffle_window))
     turn = min(geometry.block_bytes, max(least_turn, window // (geometry.turns_per_split * width)))
     held = min(geometry.most_held_bytes, max(geometry.least_held_bytes, window)) if shares == 1 else 0
-    return Buffers(window, width, turn if options.shuffle else block, block, held)
+    held_block = block
+    if options.lane_count(geometry) >= geometry.crowd * shares:
+        # A rank wants few of its rows, and makes only the blocks that those are in.
+        windows = min(window * geometry.dividing_the_window(shares), options.shuffle_window // 2)
+        held, held_block = max(held, windows), geometry.least_block_bytes
+    return Buffers(window, width, turn if options.shuffle else block, block, held, held_block)
 
 
 @dataclass
@@ -95,6 +103,10 @@ class Chains:
     def _gauges(self) -> dict[str, Gauge]:
         return {name: Gauge(source) for name, source in self.sources.items()}
 
+    @cached_property
+    def _wholes(self) -> dict[tuple[str, int], Whole | None]:
+        return {}
+
     def of_share(self, source: Source[Options], share: LaneId, epoch: int, window: int) -> BaseNode[Row]:
         """That epoch's rows or, if the sources repeat by themselves, those of all epochs."""
         buffers, steps = buffers_of(self.options, self.geometry, window, share.of), self.routes[source.name].steps
@@ -102,7 +114,7 @@ class Chains:
         if self.epochs.rewind:
             node = self.through(source, make_epoch(epoch), steps)
         elif source.size <= buffers.held_bytes and source.options.passes == 1 and not self.fetches_late(source):
-            node = self._from_memory(source, make_epoch, buffers)
+            node = self._from_memory(source, share, make_epoch, buffers)
         else:
             node = self.through(source, Repeat(make_epoch, partial(self._ensure_rows, source, buffers)), steps)
         return self._in_shared_workers(node)
@@ -168,7 +180,7 @@ class Chains:
         return Shuffle(records, buffers.window, key, block_bytes=buffers.block_bytes, geometry=self.geometry)
 
     def _from_memory(
-        self, source: Source[Options], make_epoch: Callable[[int], BaseNode[Any]], buffers: Buffers
+        self, source: Source[Options], share: LaneId, make_epoch: Callable[[int], BaseNode[Any]], buffers: Buffers
     ) -> BaseNode[Any]:
         """A small source is streamed once, which is all that many need. For a second epoch it is read and kept."""
         steps, declared = self.routes[source.name].steps, self.routes[source.name].declared
@@ -177,15 +189,23 @@ class Chains:
         def prepared(raw: BaseNode[Any]) -> BaseNode[Any]:
             return self.with_checks(self.through(source, raw, once)) if once else raw
 
-        def from_epoch(epoch: int) -> BaseNode[Any]:
+        def read_whole() -> Whole | None:
             with uncounted() as ledger:
-                whole = whole_of(source, buffers.held_bytes) if epoch == 1 else None
-                if whole is None:
-                    return self._in_shared_workers(prepared(make_epoch(epoch)))
+                if (found := whole_of(source, buffers.held_bytes)) is None:
+                    return None
                 self._ensure_rows(source, buffers)
-                held = next(prepared(node_of([whole.records])))
-            blocks = math.ceil(max(1, whole.size) / buffers.block_bytes)
-            return Replay(held, whole.records.origins, blocks, source.shuffle_key("replay"), ledger.counts)
+                blocks, size = found
+                origins = Origins.join(block.origins for block in blocks)
+                held = Documents.join(list(map(narrowed, prepared(node_of(blocks))))) if once else as_one(blocks)
+            return Whole.of(held, origins, size, ledger.counts)
+
+        def from_epoch(epoch: int) -> BaseNode[Any]:
+            if epoch == 1 and (source.name, buffers.held_bytes) not in self._wholes:
+                self._wholes[source.name, buffers.held_bytes] = read_whole()
+            if epoch != 1 or (whole := self._wholes[source.name, buffers.held_bytes]) is None:
+                return self._in_shared_workers(prepared(make_epoch(epoch)))
+            blocks = math.ceil(max(1, whole.size) / share.of / buffers.held_block_bytes)
+            return Replay(whole, blocks, source.shuffle_key("replay"), share)
 
         epochs = Repeat(from_epoch, partial(self._ensure_rows, source, buffers))
         return self.joined(epochs, steps[len(once) :], source) if once else self.through(source, epochs, steps)

@@ -1,9 +1,9 @@
 """Assembling a rank's lanes from the chains of the sources."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import fsum, gcd
+from math import fsum
 from typing import Any
 
 from tokenloom.graphs.builder.chains import Chains, windows_of
@@ -12,14 +12,15 @@ from tokenloom.graphs.builder.sample import Sample, sample_of, tokens_by_split
 from tokenloom.nodes.core.threads import Flag
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.stream.batcher import Lanes, OtherLanes
-from tokenloom.nodes.stream.cursor import Cursor, Tally, TargetsIn
-from tokenloom.nodes.stream.lane import Feed, Lane, Mix
+from tokenloom.nodes.stream.cursor import Cursor
+from tokenloom.nodes.stream.lane import ROWS_AT_ONCE, Lane, Lanes, MixedRows
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.nodes.stream.limit import EpochLimit
+from tokenloom.nodes.stream.mix import Feed, Mix
+from tokenloom.nodes.stream.tallies import TargetsIn
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
-from tokenloom.schemas.position import Position
+from tokenloom.schemas.position import CursorPosition, Position
 from tokenloom.schemas.state import SourcePrint, SourceSize
 
 Cut = tuple[int | None, SourceSize | None]
@@ -126,11 +127,37 @@ class LaneMaker:
             return Fit(dict.fromkeys(self.chains.sources, lanes), None if self.by_rows else lanes)
         return (fit_to_weights if self.weights else fit_to_union)(self.sizes, lanes, known, self.chains.geometry)
 
-    def lanes(self, start: Position, targets_in: TargetsIn | None = None) -> Lanes:
-        chains, fit, layout = self.chains, self.fit, self.chains.layout
+    def stream(self, start: Position, layout: Layout, targets_in: TargetsIn | None = None) -> Mix | Lanes:
+        """What gives that rank its rows, once it has been told to `go_to` the start."""
+        if self.chains.lane_steps or layout.together > 1:
+            return Lanes(self.lanes(start, layout, targets_in), layout)
+        return self._mixer(start, layout, targets_in)(layout)
+
+    def lanes(self, start: Position, layout: Layout, targets_in: TargetsIn | None = None) -> dict[int, Lane]:
+        """That rank's, each with a mix of its own."""
+        chains, mix_for, lanes = self.chains, self._mixer(start, layout, targets_in), {}
+        for number in layout.own_lanes:
+            lane = LaneId(number, layout.lanes)
+            rows = MixedRows(mix_for(Layout(ROWS_AT_ONCE, number, layout.lanes, layout.lanes)), lane)
+            last = chains.with_checks(chains.joined(rows, chains.lane_steps, lane=lane))
+            lanes[number] = Lane(last, rows, chains.policy)
+        return lanes
+
+    def alone(self) -> "LaneMaker":
+        """For the graph with one lane, which therefore holds every source."""
+        layout = Layout(self.chains.layout.batch_size, together=self.chains.layout.together)
+        known = {name: one.model_copy(update={"shares": None}) for name, one in self.known.items()}
+        return replace(self, chains=replace(self.chains, layout=layout), known=known)
+
+    def only_lane(self) -> Lane:
+        alone = self.alone()
+        return alone.lanes(Position(), alone.chains.layout)[0]
+
+    def _mixer(self, start: Position, layout: Layout, targets_in: TargetsIn | None) -> Callable[[Layout], Mix]:
+        """It makes a mix for some or all of that rank's lanes."""
+        chains, fit, names = self.chains, self.fit, list(self.chains.sources)
         windows = windows_of(chains.options, chains.geometry, self.first_weights, fit)
-        cursor = partial(self._cursor, windows, start.epoch if chains.epochs.rewind else 0)
-        names = list(chains.sources)
+        cursor = partial(self._cursor, windows, start.epoch if chains.epochs.rewind else 0, targets_in)
         counts = [fit.feeds_of(name) for name in (names if self.by_rows else names[:1])]
         feeds: dict[tuple[int, int], Feed] = {}
         for slot, count in enumerate(counts):
@@ -140,22 +167,7 @@ class LaneMaker:
         row_tokens = self.budget.row_tokens
         at_row_0 = start.tokens - start.row * layout.together * row_tokens
         chooser = Chooser(self.weights, row_tokens, at_row_0) if len(counts) > 1 else None
-        own = {}
-        for number in layout.own_lanes:
-            lane, tallies = LaneId(number, layout.lanes), {name: Tally(chains.policy, targets_in) for name in names}
-            mix = Mix([feeds[slot, number % count] for slot, count in enumerate(counts)], chooser, lane, tallies)
-            own[number] = Lane(chains.with_checks(chains.joined(mix, chains.lane_steps, lane=lane)), mix, chains.policy)
-        if all(gcd(count, layout.world_size) == layout.stride for count in counts):
-            return Lanes(own, None)
-        unused = {name: Tally(chains.policy) for name in names}
-        return Lanes(own, OtherLanes(feeds, counts, chooser, layout, start.row, unused))
-
-    def only_lane(self, epoch: int = 0) -> Lane:
-        """The graph with one lane, which therefore holds every source."""
-        layout = Layout(self.chains.layout.batch_size, together=self.chains.layout.together)
-        known = {name: one.model_copy(update={"shares": None}) for name, one in self.known.items()}
-        alone = replace(self, chains=replace(self.chains, layout=layout), known=known)
-        return alone.lanes(Position(epoch=epoch)).own[0]
+        return lambda own: Mix(feeds, counts, chooser, own, names)
 
     def _feed(self, cursors: list[Cursor]) -> Feed:
         if len(cursors) == 1:
@@ -167,14 +179,20 @@ class LaneMaker:
         rule: Rule = "union" if options.shuffle else "in_order"
         return Turns(cursors, parts, rule, self.chains.geometry.union_looks_ahead and not self.chains.epochs.rewind)
 
-    def _cursor(self, windows: Mapping[str, int], epoch: int, name: str, number: int) -> Cursor:
+    def _cursor(
+        self, windows: Mapping[str, int], epoch: int, targets_in: TargetsIn | None, name: str, number: int
+    ) -> Cursor:
         chains, source, share = self.chains, self.sources[name], LaneId(number, self.fit.shares[name])
         in_a_mix = len(chains.sources) > 1 and not chains.epochs.rewind
         crowded = in_a_mix and share.of > 1 and not self.shares_feeds and source.size < chains.geometry.share_bytes
         on_repeat = partial(self._tell_of_crowding, name) if crowded else None
         most = source.options.max_epochs if self.keeps_limits else None
         limit = EpochLimit(name, chains.policy, most, source.options.passes, in_a_mix, on_repeat)
-        return Cursor(name, number, partial(chains.of_share, source, share, epoch), windows[name], epoch, limit)
+        fresh, make_chain = (
+            CursorPosition(number, windows[name], epoch, epoch),
+            partial(chains.of_share, source, share, epoch),
+        )
+        return Cursor(name, list(chains.sources).index(name), fresh, make_chain, limit, targets_in)
 
     def _tell_of_crowding(self, name: str) -> None:
         self.chains.policy.tell(

@@ -13,9 +13,9 @@ from tokenloom.schemas.errors import printable
 
 
 def tree_of(root: BaseNode[Any], lane: Lane) -> str:
-    lines = [*_lines(root, 0), "  Lane -> Row", *_lines(lane.last, 1)]
+    lines = [*_lines(root, 0), *list(_lines(lane.last, 1))[:-1], "  Mix -> Rows"]
     for cursor in lane.cursors:
-        lines += [f"    Cursor ({printable(cursor.name)}) -> Row", *_lines(cursor.source, 3)]
+        lines += [f"    Cursor ({printable(cursor.name)}) -> Rows", *_lines(cursor.source, 3)]
     return "\n".join(lines)
 
 

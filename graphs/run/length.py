@@ -1,5 +1,6 @@
 """How many steps an epoch has."""
 
+import math
 from dataclasses import replace
 
 from tokenloom.graphs.builder.chains import Chains
@@ -8,6 +9,8 @@ from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.stream.layout import Epochs
 from tokenloom.schemas.position import LanePosition, Position
+
+_ROWS_AT_ONCE = 64
 
 
 def known_steps(maker: LaneMaker, position: Position) -> int | None:
@@ -29,9 +32,16 @@ def count_steps(maker: LaneMaker, epoch: int) -> int:
     one_pass = replace(maker, chains=replace(chains, epochs=Epochs(), pool=pool), weights={}, keeps_limits=False)
     try:
         with Ledger(chains.policy):
-            lane = one_pass.only_lane(epoch)
-            lane.go_to(LanePosition())
-            return _steps(chains, sum(1 for _ in lane))
+            alone, rows = one_pass.alone(), 0
+            stream = alone.stream(Position(epoch=epoch), alone.chains.layout)
+            stream.go_to({0: LanePosition()}, 0)
+            while True:
+                run = stream.run(_ROWS_AT_ONCE, math.inf)
+                rows += len(run.numbers)
+                if isinstance(run.error, StopIteration):
+                    return _steps(chains, rows)
+                if run.error:
+                    raise run.error
     finally:
         pool.close()
 

@@ -44,15 +44,15 @@ def moved_back(
 
     def nearest(cursor: Cursor, at: CursorPosition) -> CursorPosition:
         if cursor not in settled:
-            cursor.go_to(at)
+            cursor.go_to(LanePosition({cursor.name: at}))
             trial = _Trial(cursor.source, sources[cursor.name], readings[cursor.name], same_fields)
             settled[cursor] = trial.nearest(at.marks, unsure, f"Share {at.share} of {cursor.name!r}")
-            cursor.go_to(None)
+            cursor.go_to(LanePosition())
         return at._replace(marks=settled[cursor])
 
     try:
         with Ledger(assembly.chains.policy.afresh()):
-            for number, lane in assembly.lane_maker.lanes(position).own.items():
+            for number, lane in assembly.lane_maker.lanes(position, assembly.chains.layout).items():
                 if (saved := lanes[number]).has_begun:
                     cursors = dict(saved.cursors)
                     for cursor in lane.cursors:

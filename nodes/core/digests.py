@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from hashlib import sha256
+from itertools import chain, compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
+from tokenloom.schemas.columns import ORIGINS, Columns
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Documents, Records
-from tokenloom.schemas.rows import Row
+from tokenloom.schemas.rows import Row, Rows
 
 
 def digest(text: str) -> str:
@@ -29,15 +33,34 @@ def checksum_of(array: NDArray[Any], start: int = 0) -> int:
 
 def checksum_of_items(items: Sequence[Any]) -> int:
     """Of the arrays of documents and of rows, and of where rows and records lie in their files."""
-    if items and isinstance(items[0], Row):
-        start = crc32(repr([row.origins[0][1] for row in items if row.origins]).encode())
-        arrays = [value for row in items for value in row.fields.values() if isinstance(value, np.ndarray)]
+    if isinstance(items, Rows) or (items and isinstance(items[0], Row)):
+        columns = Rows.of(items).columns
+        start, arrays = crc32(repr(_first_positions(columns)).encode()), _arrays_by_row(columns)
     else:
         start, arrays = 0, [array for item in items for array in _arrays_in(item)]
-    for array in arrays:
-        if not array.dtype.hasobject and array.dtype.kind not in "mM":  # Objects and dates have no buffer to read.
-            start = checksum_of(array, start)
-    return start
+    # Objects and dates have no buffer to read.
+    if unread := {kind for kind in set(map(attrgetter("dtype"), arrays)) if kind.hasobject or kind.kind in "mM"}:
+        arrays = [array for array in arrays if array.dtype not in unread]
+    return reduce(lambda before, array: crc32(array, before), map(np.ascontiguousarray, arrays), start)
+
+
+def _first_positions(columns: Columns) -> list[int]:
+    holders, starts, stops = columns.spans(ORIGINS)
+    starts, holders = starts[starts < stops], holders[starts < stops].tolist()
+    if len(set(map(id, holders))) == 1:
+        positions: list[int] = holders[0].positions[starts].tolist()
+        return positions
+    return [origins[start][1] for origins, start in zip(holders, starts.tolist(), strict=True)]
+
+
+def _arrays_by_row(columns: Columns) -> list[NDArray[Any]]:
+    """In the order of each row's fields."""
+    names = [name for name in columns.names[1:] if name != "pieces"]
+    values: Iterable[Any] = chain.from_iterable(zip(*map(columns.views, names), strict=True))
+    if any(columns.others()):
+        values = chain.from_iterable(row.fields.values() for row in Rows(columns))
+    values = list(values)
+    return list(compress(values, map(isinstance, values, repeat(np.ndarray))))
 
 
 def _arrays_in(block: Any) -> list[NDArray[Any]]:

@@ -75,6 +75,14 @@ class Node(BaseNode[Out]):
             check_item(self.gives, item, self)
         return item
 
+    def can_pass(self, most: int) -> int:
+        """How many of its next `most` rows, or tokens if it gives documents, it can pass over without making them."""
+        return 0
+
+    def pass_over(self, amount: int) -> None:
+        """That many, as `can_pass` gave it. Once it has given its next item, its state is as if it had made them."""
+        raise NotImplementedError
+
 
 class FirstRecords(Protocol):
     """Of one source. Every rank has the same, and none is read unless a node asks."""
@@ -156,6 +164,11 @@ class Map(Stage[In, Out]):
 
     def next(self) -> Out:
         return self.run(self.pull())
+
+
+def inherits(node: object, base: type, *methods: str) -> bool:
+    """Whether the node has these methods as that class wrote them, so that a short cut past them is safe."""
+    return all(getattr(type(node), name, None) is getattr(base, name) for name in methods)
 
 
 def restore(node: BaseNode[Any], state: State | None) -> None:

@@ -1,7 +1,7 @@
 """The base of nodes that buffer: its state is a position, never the data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchdata.nodes import BaseNode
@@ -10,9 +10,10 @@ from tokenloom.nodes.core.digests import checksum_of_items
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import In, Out, Stage, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
+from tokenloom.schemas.checks import check_item
 from tokenloom.schemas.errors import SchemaError, StateError
 from tokenloom.schemas.items import Documents
-from tokenloom.schemas.rows import Row
+from tokenloom.schemas.rows import Row, Rows
 
 
 def epochs_done(state: State | None) -> float | None:
@@ -29,8 +30,17 @@ def changed_data() -> StateError:
     )
 
 
-def _lacks_loss(item: object) -> bool:
-    return isinstance(item, Row) and "input_ids" in item.fields and item.fields.keys().isdisjoint(("loss", "labels"))
+def _lack_loss(outputs: Sequence[Any]) -> bool:
+    if not (isinstance(outputs, Rows) or all(isinstance(output, Row) for output in outputs)):
+        return False
+    columns = Rows.of(outputs).columns
+    return columns.has("input_ids") and not (columns.has("loss") or columns.has("labels"))
+
+
+def _state_at(start: State, span: tuple[float, float] | None, served: int, part: float) -> State:
+    if span is None:
+        return {**start, "served": served}
+    return {**start, "served": served, "done": round(span[0] + (span[1] - span[0]) * part, 9)}
 
 
 class Window(Stage[In, Out]):
@@ -61,7 +71,7 @@ class Window(Stage[In, Out]):
     def cut(self, items: list[In], skip: int, last: bool) -> tuple[Sequence[Out], int]:
         """The outputs, and how many units after the first `skip` they use up. The rest start the next window.
 
-        `last` says that nothing follows these items. Using up nothing asks for more of them.
+        `last` says that nothing follows these items. Using up nothing asks for more of them. Rows are quickest as Rows.
         """
         raise NotImplementedError
 
@@ -100,20 +110,21 @@ class Window(Stage[In, Out]):
     def get_state(self) -> State:
         if not self._served:
             return {"source": self.source.state_dict(), "skip": self._skip, "mark": self.mark, "served": 0}
-        if self._span is None:
-            return {**self._start, "served": self._served}
-        low, high = self._span
-        return {
-            **self._start,
-            "served": self._served,
-            "done": round(low + (high - low) * self.part_in(self._served), 9),
-        }
+        return _state_at(self._start, self._span, self._served, self.part_in(self._served) if self._span else 0)
 
     def next(self) -> Out:
         if self._served >= len(self._outputs) and not self._fill():
             raise StopIteration
         self._served += 1
         return self._outputs[self._served - 1]
+
+    def rest(self) -> tuple[Sequence[Out], Callable[[int], State]]:
+        """What is left of a window's outputs, at once, and the state after any number of those."""
+        if self._served >= len(self._outputs) and not self._fill():
+            raise StopIteration
+        first, start, span, number = self._served, self._start, self._span, self._count
+        self._served = number
+        return self._outputs[first:], lambda given: _state_at(start, span, first + given, (first + given) / number)
 
     def _fill(self) -> bool:
         wanted = self.wanted
@@ -130,15 +141,21 @@ class Window(Stage[In, Out]):
             span = self._span_of(number, used, last)
             self._release(number, used, last)
             if outputs:
-                # One cut made them all, so the ends stand for the rest.
-                for end in {0, len(outputs) - 1}:
-                    self.checked(outputs[end])
+                self._check_outputs(outputs)
                 self._outputs, self._served, self._count, self._span = outputs, 0, len(outputs), span
                 # A window of another size may gather the same items, and cut them elsewhere.
                 self._start = start | {"check": self.checksum(items) + self.wanted}
                 return True
             wanted = self.wanted if used or last else wanted * 2
         return False
+
+    def _check_outputs(self, outputs: Sequence[Out]) -> None:
+        if not isinstance(outputs, Rows) or outputs.is_list or self.gives is not Row:
+            # One cut made them all, so the ends stand for the rest.
+            for end in {0, len(outputs) - 1}:
+                self.checked(outputs[end])
+        elif self.validate:
+            check_item(Rows, outputs, self)
 
     def _check_cut(self, number: int, outputs: Sequence[Out], used: int, last: bool) -> None:
         _, items, sizes = zip(*self._held[:number], strict=True)
@@ -148,7 +165,7 @@ class Window(Stage[In, Out]):
         if last:
             count("cut/left_in_window", max(0, left), f"{name}.cut did not use them up, though `last` was true.")
         has_flags = any(isinstance(item, Documents) and item.loss is not None and not item.loss.all() for item in items)
-        if has_flags and outputs and all(map(_lacks_loss, outputs)):
+        if has_flags and outputs and _lack_loss(outputs):
             raise SchemaError(
                 f'{name} left the documents\' loss flags out of its rows. Give each its "loss", as from '
                 "block.split_loss() or, for loss on every token, all true."

@@ -1,47 +1,33 @@
-"""A place in one share of one source, and the tally of what it has given a lane."""
+"""A place in one share of one source, from which rows come in blocks."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead
-from tokenloom.nodes.core.ledger import Ledger, Policy
-from tokenloom.nodes.core.node import restore
+from tokenloom.nodes.core.node import Node, State, restore
+from tokenloom.nodes.core.row_blocks import Taken, blocks_of
 from tokenloom.nodes.stream.limit import EpochLimit
+from tokenloom.nodes.stream.tallies import Note, Place, TargetsIn, figures_of
+from tokenloom.schemas.columns import Integers
 from tokenloom.schemas.errors import StateError
-from tokenloom.schemas.position import CursorPosition, Given, marks_of, state_of
-from tokenloom.schemas.rows import Row
-
-TargetsIn = Callable[[Row], int | None]
-"""How many targets the batch will have in a row, if that is known."""
+from tokenloom.schemas.position import CursorPosition, LanePosition, marks_of, state_of
+from tokenloom.schemas.rows import Row, Rows
 
 
-class Tally(Ledger):
-    """It runs over all epochs."""
+class Block(NamedTuple):
+    """What a feed gives."""
 
-    __slots__ = ("_targets_in", "documents", "epochs", "rows", "targets", "tokens")
-
-    def __init__(self, policy: Policy, targets_in: TargetsIn | None = None) -> None:
-        super().__init__(policy)
-        self._targets_in = targets_in
-        self.load(Given())
-
-    def load(self, given: Given) -> None:
-        self.rows, self.tokens, self.documents, targets, self.epochs, self.counts = given
-        self.targets = targets if self.rows else 0
-
-    def given(self) -> Given:
-        return Given(self.rows, self.tokens, self.documents, self.targets, self.epochs, self.counts)
-
-    def note(self, row: Row) -> None:
-        self.rows += 1
-        self.tokens += row.tokens
-        self.documents += row.documents
-        self.epochs = row.epoch
-        if self.targets is not None:
-            more = self._targets_in(row) if self._targets_in else None
-            self.targets = None if more is None else self.targets + more
+    rows: Rows
+    figures: Integers
+    """A line for each row, as `figures_of` gives it."""
+    notes: Sequence[Note]
+    place_after: Callable[[int], Place]
+    """Where the feed stands after one or more of the rows, or after the error. It keeps no row in memory."""
+    error: BaseException | None = None
+    """What comes in place of the next row: StopIteration at the end. There are no rows then, and no further block."""
 
 
 class Cursor:
@@ -50,15 +36,15 @@ class Cursor:
     def __init__(
         self,
         name: str,
-        share: int,
+        number: int,
+        fresh: CursorPosition,
         make_chain: Callable[[int], BaseNode[Row]],
-        window: int,
-        epoch: int,
         limit: EpochLimit,
+        targets_in: TargetsIn | None = None,
     ) -> None:
-        self.name, self._share, self._make_chain, self._limit = name, share, make_chain, limit
-        self._window = window
-        self._fresh = CursorPosition(share, window, epoch, epoch)
+        """`number` is its source's in the mix."""
+        self.name, self.number, self._fresh, self._make_chain = name, number, fresh, make_chain
+        self._limit, self._targets_in, self.began_at = limit, targets_in, fresh
 
     @property
     def cursors(self) -> list["Cursor"]:
@@ -66,68 +52,59 @@ class Cursor:
 
     @cached_property
     def source(self) -> BaseNode[Row]:
-        return self._make_chain(self._window)
+        return self._make_chain(self.began_at.window)
 
-    def go_to(self, at: CursorPosition | None) -> None:
-        at = at or self._fresh
-        self._saved, self._window, self.ended = at.marks, at.window, at.ended
-        self.epoch, self.coming_epoch = at.epoch, at.coming_epoch
-        self._running = False
-        self._coming: Ahead[Row] | None = None
-        self._position: CursorPosition | None = None
+    def go_to(self, lane: LanePosition) -> Place:
+        self.began_at = lane.cursors.get(self.name) or self._fresh
+        self._epoch = self.began_at.epoch
+        self._blocks: Iterator[Taken] | None = None
+        self._failure: Taken | None = None
         vars(self).pop("source", None)
-
-    def position(self) -> CursorPosition:
-        if self._position is None:
-            marks = marks_of(self.source.state_dict()) if self._running and self._coming is None else self._saved
-            self._position = CursorPosition(self._share, self._window, self.epoch, self.coming_epoch, marks, self.ended)
-        return self._position
-
-    def _next(self) -> Row:
-        if self.ended:
-            raise StopIteration
-        if not self._running:
-            self.start()
-        coming, self._coming, self._position = self._coming, None, None
-        try:
-            row: Row = next(self.source) if coming is None else coming.consume()
-        except StopIteration:
-            self._saved, self._running, self.ended = (), False, True
-            raise
-        self.epoch = self.coming_epoch = row.epoch
-        return row
-
-    def draw(self, tallies: Mapping[str, Tally]) -> Row:
-        """The next row, booked to a lane."""
-        tally = tallies[self.name]
-        try:
-            with tally:
-                row = self._next()
-        except StopIteration:
-            tally.epochs = self.epoch + 1
-            raise
-        tally.note(row)
-        if row.epoch >= self._limit.watched_from:
-            self._limit.check(row.epoch, self.source)
-        return row
-
-    def reaches_a_new_epoch(self) -> bool:
-        """Looks at the next row, which stays to be drawn."""
-        if self._coming is not None:
-            return False
-        self.start()
-        self._saved, self._position = marks_of(self.source.state_dict()), None
-        self._coming = Ahead[Row]().attempt(next, self.source)
-        if self._coming.error is not None or self._coming.item.epoch <= self.coming_epoch:
-            return False
-        self.coming_epoch = self._coming.item.epoch
-        return True
+        return Place({self.name: self.began_at}, {})
 
     def start(self) -> None:
-        if self._running:
-            return
-        try:
-            restore(self.source, state_of(self._saved))
-        except StateError as error:
-            raise StateError(f"Source {self.name!r}: {error}") from None
-        self._running = True
+        if self._blocks is None:
+            try:
+                restore(self.source, state_of(self.began_at.marks))
+            except StateError as error:
+                raise StateError(f"Source {self.name!r}: {error}") from None
+            self._blocks = blocks_of(self.source)
+
+    def pass_over(self, most: int) -> int:
+        """As many of its next rows as need not be made, up to `most`. The next block starts after those."""
+        if self._blocks is None or self._failure or not isinstance(self.source, Node):
+            return 0
+        if rows := self.source.can_pass(most):
+            self.source.pass_over(rows)
+        return rows
+
+    def next_block(self) -> Block:
+        taken = self._take()
+        figures, epochs = figures_of(taken.rows, self.number, self._targets_in)
+        allowed, error = self._limit.allowed(epochs, taken.state_after)
+        if error:
+            self._failure = Taken(Rows(), taken.state_after, {}, error)
+            if not allowed:
+                return self.next_block()
+            taken, figures, epochs = taken._replace(rows=taken.rows[:allowed]), figures[:allowed], epochs[:allowed]
+        notes = [Note(row, self.number, counts) for row, counts in taken.counts.items() if row < max(1, allowed)]
+        if taken.error is None:
+            self._epoch = int(epochs[-1])
+            place = partial(_place_in_block, self.name, self.began_at, epochs, taken.state_after)
+            return Block(taken.rows, figures, notes, place)
+        end = Place({self.name: CursorPosition(*self.began_at[:2], self._epoch, self._epoch, (), True)}, {})
+        notes.append(Note(0, self.number, {}, self._epoch + 1))
+        return Block(taken.rows, figures, notes, lambda _: end, taken.error)
+
+    def _take(self) -> Taken:
+        if self._blocks is None and not self._failure:
+            error = StopIteration() if self.began_at.ended else Ahead[None]().attempt(self.start).error
+            self._failure = None if error is None else Taken(Rows(), lambda _: {}, {}, error)
+        return self._failure or next(self._blocks or iter(()))
+
+
+def _place_in_block(
+    name: str, start: CursorPosition, epochs: Integers, state_after: Callable[[int], State], rows: int
+) -> Place:
+    epoch = int(epochs[rows - 1])
+    return Place({name: CursorPosition(start.share, start.window, epoch, epoch, marks_of(state_after(rows)))}, {})

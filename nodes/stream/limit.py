@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from torchdata.nodes import BaseNode
+import numpy as np
 
 from tokenloom.nodes.core.ledger import Policy
+from tokenloom.nodes.core.node import State
 from tokenloom.nodes.core.window import epochs_done
+from tokenloom.schemas.columns import Integers
 from tokenloom.schemas.errors import OptionError
 
 HARMLESS_EPOCHS = 4
@@ -34,17 +35,20 @@ class EpochLimit:
         if on_repeat:
             self.watched_from = min(1, self.watched_from)
 
-    def check(self, epoch: int, chain: BaseNode[Any]) -> None:
-        """For a row of that epoch, which the chain has just given."""
+    def allowed(self, epochs: Integers, state_after: Callable[[int], State]) -> tuple[int, OptionError | None]:
+        """How many of a block's rows, which are of these epochs, are within the limit, and the error for the next."""
+        if not len(epochs) or (last := int(epochs.max())) < self.watched_from:
+            return len(epochs), None
         name, most = self._name, self._most
-        if self._on_repeat and epoch:
+        if self._on_repeat and last:
             self._on_repeat()
             self._on_repeat = None
-        if epoch >= self._worth_a_word:
+        if last >= self._worth_a_word:
             advice = f"Lower its weight or, if that is meant, set its max_epochs above {HARMLESS_EPOCHS}."
             self._policy.tell(f"epochs of {name}", f"Source {name!r} has passed {HARMLESS_EPOCHS} epochs. {advice}")
             self.watched_from = math.inf
-        if most is None or (epoch + 1) * self._passes <= most:
-            return
-        if epoch * self._passes >= most or (epochs_done(chain.state_dict()) or 0) * self._passes > most:
-            raise OptionError(f"Source {name!r} has reached max_epochs={most:g}. {LOWER_IT}, and resume.")
+        if most is not None:
+            for row in np.flatnonzero((epochs + 1) * self._passes > most).tolist():
+                if epochs[row] * self._passes >= most or (epochs_done(state_after(row + 1)) or 0) * self._passes > most:
+                    return row, OptionError(f"Source {name!r} has reached max_epochs={most:g}. {LOWER_IT}, and resume.")
+        return len(epochs), None

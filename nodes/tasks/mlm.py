@@ -1,5 +1,6 @@
 """Masked language modelling (Devlin et al., "BERT"): a row's tokens, hiding some, and the batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -131,7 +132,7 @@ class LabelMasked(Collate):
             raise SchemaError("LabelMasked takes rows with hidden tokens. Put MaskTokens before it.")
         self._pad_id, self._mask_id, self._seq_len = encoder.pad_id or 0, encoder.need("mask"), seq_len
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         if "contexts" in rows[0].fields:
             raise SchemaError("LabelMasked would leave out the rows' contexts. Use PlaceContexts.")
         tokens = [row.fields["input_ids"] for row in rows]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from torchdata.nodes import BaseNode, IterableWrapper
@@ -17,33 +17,32 @@ from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.origins import Origins
 
 
-class Whole(NamedTuple):
-    records: RawRecords | Places
-    size: int
-
-
 def node_of(blocks: Sequence[RawRecords | Places]) -> BaseNode[Any]:
     node: Any = IterableWrapper(blocks)
     node.gives = type(blocks[0])
     return cast(BaseNode[Any], node)
 
 
-def whole_of(source: Source[Options], most_bytes: int) -> Whole | None:
-    """None if they turn out to be larger."""
+def whole_of(source: Source[Options], most_bytes: int) -> tuple[list[Any], int] | None:
+    """Its blocks of records, or of their places, and their size. None if they turn out to take more memory."""
     if source.indexed:
         size = int(source.index.sizes.sum())
-        if size > most_bytes:
-            return None
-        return Whole(Places(Origins.join(block.origins for block in Indices(source))), size)
-    blocks, size = [], 0
+        return None if size > most_bytes else (list(Indices(source)), size)
+    blocks, size, records = [], 0, 0
     for block in Interleave(source):
-        size += sum(block.sizes)
-        if size > most_bytes:
+        size, records = size + sum(block.sizes), records + len(block.sizes)
+        if size + records * source.geometry.held_record_overhead > most_bytes:
             return None
         blocks.append(block)
+    return blocks, size
+
+
+def as_one(blocks: Sequence[Any]) -> RawRecords | Places:
+    origins = Origins.join(block.origins for block in blocks)
+    if isinstance(blocks[0], Places):
+        return Places(origins)
     values = list(chain.from_iterable(block.values for block in blocks))
-    sizes = list(chain.from_iterable(block.sizes for block in blocks))
-    return Whole(RawRecords(values, Origins.join(block.origins for block in blocks), sizes), size)
+    return RawRecords(values, origins, list(chain.from_iterable(block.sizes for block in blocks)))
 
 
 def record_at(source: Source[Options], file: DataFile, position: int, epoch: int) -> BaseNode[Any]:

@@ -1,6 +1,8 @@
 """From a step's rows to a batch of tensors."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.core.node import Map, Node, upstream
 from tokenloom.nodes.steps.batch.each_row import has_failed
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
+from tokenloom.schemas.columns import ORIGINS, Columns, Integers
 from tokenloom.schemas.errors import SchemaError
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.rows import RowOrigins, Rows, Step
 
 
 class Collate(Map[Step, Batch]):
@@ -53,12 +56,12 @@ class Collate(Map[Step, Batch]):
             name = type(self).__name__
             raise SchemaError(f"{name} cannot label rows with hidden tokens. Use LabelMasked or PlaceContexts.")
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Rows) -> dict[str, Any]:
         """The batch's values. Arrays must be new ones, and become tensors."""
         raise NotImplementedError
 
-    def targets_in(self, row: Row) -> int | None:
-        """How many the row will have, for its source's count. A class with `arrays` of its own must say so anew."""
+    def targets_in(self, rows: Columns) -> Integers | None:
+        """How many each row will have, for its source's count. A class with `arrays` of its own must say so anew."""
         return None
 
     def stand_in(self) -> dict[str, Any]:
@@ -82,16 +85,17 @@ class Collate(Map[Step, Batch]):
 
     def apply(self, item: Step) -> Batch:
         rows = item.rows
-        if rows and (reads := vars(type(self)).get("reads")) and (unread := rows[0].fields.keys() - reads):
+        whole, span = rows.within()
+        about = whole.once(_About)
+        if (reads := vars(type(self)).get("reads")) and (unread := about.fields(span.start) - reads):
             name, remedy = type(self).__name__, 'Set "loss" to choose the targets, or write a Collate that uses them.'
             if "labels" in unread:
                 raise SchemaError(f'{name} makes its own labels, and would pass over the rows\' "labels". {remedy}')
             tell("unread fields", f"{name} leaves {sorted(unread)} of each row out of the batch. {remedy}")
-        filler = [row.filler for row in rows]
-        ids = [_id_of(row) for row in rows]
-        if any(filler):
+        filler = about.fillers[span]
+        if True in filler:
             fields = next((row.fields for row in rows if not has_failed(row)), None) or self.stand_in()
-            arrays = self.arrays([row.with_fields(fields) if has_failed(row) else row for row in rows])
+            arrays = self.arrays(Rows(row.with_fields(fields) if has_failed(row) else row for row in rows))
             self.mask_fillers(arrays, np.flatnonzero(filler).tolist())
         else:
             arrays = self.arrays(rows)
@@ -99,37 +103,44 @@ class Collate(Map[Step, Batch]):
         if not targets and "labels" in arrays:
             # transformers then divides the summed loss by this, and not by zero.
             arrays["num_items_in_batch"] = 1
-        places = [row.origins for row in rows]
-        about = item.number, item.epoch, targets, filler, item.global_rows, ids, self.metrics(item)
-        tokens = sum([row.tokens for row in rows if not row.filler])
-        info = BatchInfo(*about, places, item.after, self.objective, tokens)
-        tensors = {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
-        return Batch.of(tensors, info)
+        places = RowOrigins(about.holders[span], about.starts[span], about.stops[span])
+        step = item.number, item.epoch, targets, filler, item.global_rows, about.ids[span], self.metrics(item)
+        batch = Batch({name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()})
+        batch.info = BatchInfo(*step, places, item.after, self.objective, sum(about.tokens[span]))
+        return batch
 
 
-def _id_of(row: Row) -> Any:
-    """A packed row gives the list of its documents' ids."""
-    extras = row.fields.get("extras")
-    return row.fields.get("id") if extras is None else [document.get("id") for document in extras]
+class _About:
+    """What `info` says of rows, as lists from which each step takes its part."""
 
+    def __init__(self, columns: Columns) -> None:
+        is_filler = columns.number("filler") > 0
+        self.fillers: list[bool] = is_filler.tolist()
+        self.tokens: list[int] = np.where(is_filler, 0, columns.number("tokens")).tolist()
+        self.holders, self.starts, self.stops = (column.tolist() for column in columns.spans(ORIGINS))
+        self._others, self._names = columns.others(), frozenset(columns.names[1:])
+        self.ids = columns.views("id")
+        if columns.has("extras"):
+            # A packed row gives the list of its documents' ids.
+            pairs = zip(self.ids, columns.views("extras"), strict=True)
+            self.ids = [own if extras is None else [one.get("id") for one in extras] for own, extras in pairs]
 
-def loss_flags(ids: Sequence[Any], loss: Any) -> NDArray[np.bool_]:
-    """A step of the user's may have changed one and not the other, or written the flags as numbers."""
-    if len(loss) != len(ids):
-        raise SchemaError(f"A row has {len(loss)} loss flags for {len(ids)} ids. A step must change both alike.")
-    return np.asarray(loss, np.bool_)
+    def fields(self, row: int) -> frozenset[str]:
+        others = self._others[row] if self._others else None
+        return self._names.union(others) if others else self._names
 
 
 def padded(
     rows: Sequence[NDArray[Any]], value: float, width: int | None = None, *, left: bool = False, dtype: type = np.int64
 ) -> NDArray[Any]:
     """The rows as one new array, padded to `width` or else to the longest."""
-    width = max(map(len, rows)) if width is None else width
-    if all(len(row) == width for row in rows):
-        return joined(rows, dtype).reshape(len(rows), width)
-    if (longest := max(map(len, rows))) > width:
+    lengths, arrays = list(map(len, rows)), list(map(np.asarray, rows))
+    width = max(lengths) if width is None else width
+    if (longest := max(lengths, default=width)) > width:
         raise SchemaError(f"A row has {longest} values, but the batch is {width} wide. Check each step's seq_len.")
-    result: NDArray[Any] = np.full((len(rows), width), value, dtype)
-    for line, row in zip(result, rows, strict=True):
-        line[slice(width - len(row), None) if left else slice(len(row))] = row
-    return result
+    if (shortest := min(lengths, default=width)) < width:
+        padding = np.full(width - shortest, value, dtype)
+        pads = map(padding.__getitem__, map(slice, map(sub, repeat(width), lengths)))
+        arrays = list(map(np.asarray, arrays, repeat(dtype)))
+        arrays = list(chain.from_iterable(zip(*((pads, arrays) if left else (arrays, pads)), strict=True)))
+    return joined(arrays, dtype).reshape(len(rows), width)

@@ -1,20 +1,26 @@
 """The labels and positions of packed rows."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
-from itertools import accumulate
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
+from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.schemas.batch import FLASH_KEYS
+from tokenloom.schemas.columns import Columns, Integers, Ragged
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.rows import Row, Rows, Step
 
 _OFFSETS_AT_ONCE = 16
 
@@ -46,7 +52,6 @@ class LabelPacked(Collate):
         self._seq_len, self._pad_id = seq_len, pad_id
         self.isolate, self._shift_labels, self._seq_idx = isolate, shift_labels, seq_idx
         self._cu_seqlens, self._exact = isolate if cu_seqlens is None else cu_seqlens, bool(cu_seqlens)
-        self._positions = np.arange(seq_len, dtype=np.int64).data
 
     @classmethod
     def declare(cls, isolate: bool, cu_seqlens: bool | None) -> Declaration:
@@ -55,27 +60,26 @@ class LabelPacked(Collate):
     def varied(self, seq_len: int, *, cu_seqlens: bool = False, seq_idx: bool = False) -> Self:
         """A copy for rows of another length, with further keys if asked."""
         other = copy(self)
-        other._seq_len, other._positions = seq_len, np.arange(seq_len, dtype=np.int64).data
+        other._seq_len = seq_len
         other._cu_seqlens |= cu_seqlens
         other._seq_idx |= seq_idx
         return other
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         width, ignore = self._seq_len, self.ignore_index
-        ids = padded([self._ids_of(row.fields) for row in rows], self._pad_id, width)
-        labels = ids.copy()
-        pieces: list[int] = []
-        for number, row in enumerate(rows):
-            fields = row.fields
-            length = 0 if row.filler else len(fields["input_ids"])
-            if length < width:
-                labels[number, length:] = ignore
-            if "loss" in fields:
-                labels[number, : len(fields["loss"])][~loss_flags(fields["input_ids"], fields["loss"])] = ignore
-            room = width - len(fields["input_ids"])
-            pieces += ([*fields["pieces"], room] if room else fields["pieces"]) if self.isolate else [width]
-        edges = list(accumulate(pieces, initial=0))
-        positions = np.ndarray(ids.shape, np.int64, bytearray().join([self._positions[:length] for length in pieces]))
+        layout, span = self._layout_of(Rows.of(rows))
+        if layout.are_plain:
+            ids = np.frombuffer(b"".join(layout.ids[span]), np.int32).astype(np.int64).reshape(-1, width)
+        else:
+            ids = padded(layout.ids[span], self._pad_id, width)
+        labels = (
+            ids.copy()
+            if layout.loss is None
+            else np.where(padded(layout.loss[span], 0, width, dtype=bool), ids, ignore)
+        )
+        first, last = layout.firsts[span.start], layout.firsts[span.stop]
+        pieces, edges = layout.pieces[first:last], layout.edges[first : last + 1] - span.start * width
+        positions = np.ndarray(ids.shape, np.int64, bytearray().join(layout.positions[first:last]))
         batch: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self.isolate:
             labels.put(edges[:-1], ignore)
@@ -85,29 +89,73 @@ class LabelPacked(Collate):
         if self._seq_idx:
             batch["seq_idx"] = np.repeat(np.arange(len(pieces), dtype=np.int32), pieces).reshape(ids.shape)
         if self._shift_labels:
-            batch["shift_labels"] = np.concatenate([labels[:, 1:], np.full((len(rows), 1), ignore)], axis=1)
+            batch["shift_labels"] = np.concatenate([labels[:, 1:], np.full((len(ids), 1), ignore)], axis=1)
         return batch
 
-    def _flash_keys(self, edges: list[int], longest: int) -> dict[str, Any]:
+    def _layout_of(self, rows: Rows) -> tuple["_Layout", slice]:
+        whole, span = rows.within()
+        try:
+            return whole.once(_Layout, self._seq_len, self.isolate), span
+        except SchemaError:  # The row may be another step's.
+            return _Layout(rows.columns, self._seq_len, self.isolate), slice(0, len(rows))
+
+    def _flash_keys(self, edges: Integers, longest: int) -> dict[str, Any]:
+        size = len(edges)
         if not self._exact:
             # torch.compile makes a new graph for each size, and the kernels pass over an empty piece.
-            edges = edges + edges[-1:] * (-len(edges) % _OFFSETS_AT_ONCE)
-            longest = min(self._seq_len, 1 << (longest - 1).bit_length())
-        offsets = np.array(edges, np.int32)
+            size, longest = size + -size % _OFFSETS_AT_ONCE, min(self._seq_len, 1 << (longest - 1).bit_length())
+        offsets = np.empty(size, np.int32)
+        offsets[: len(edges)], offsets[len(edges) :] = edges, edges[-1]
         return dict(zip(FLASH_KEYS, (offsets, offsets.copy(), longest, longest), strict=True))
 
-    def targets_in(self, row: Row) -> int:
-        fields = row.fields
-        pieces = fields.get("pieces", [0]) if self.isolate else [0]
-        if "loss" not in fields:
-            return len(fields.get("input_ids", ())) - len(pieces)
-        starts = list(accumulate(pieces[:-1], initial=0))
-        return int(np.count_nonzero(fields["loss"]) - np.count_nonzero(fields["loss"][starts]))
+    def targets_in(self, rows: Columns) -> Integers:
+        lengths = rows.lengths("input_ids")
+        if not rows.has("loss"):
+            return lengths - (rows.lengths("pieces") if self.isolate else 1)
+        pieces, firsts = _pieces_of(rows, lengths, self.isolate)
+        loss, starts = rows.loss(), offsets_of(pieces)[:-1]
+        leading = offsets_of(np.append(joined(loss, np.bool_), False)[starts] & (pieces > 0))[firsts]
+        return np.fromiter(map(np.count_nonzero, loss), np.int64, len(loss)) - np.diff(leading)
 
-    def _ids_of(self, fields: dict[str, Any]) -> Any:
-        ids = fields["input_ids"]
-        if len(ids) > self._seq_len:
-            raise SchemaError(f"A row has {len(ids)} tokens, but LabelPacked has seq_len={self._seq_len}.")
-        if self.isolate and sum(fields.get("pieces", ())) != len(ids):
-            raise SchemaError('LabelPacked needs a packed row, whose "pieces" add up to the length of its "input_ids".')
-        return ids
+
+def _pieces_of(rows: Columns, lengths: Integers, isolate: bool) -> Ragged:
+    if not isolate:
+        return Ragged(lengths, np.arange(len(lengths) + 1))
+    with suppress(SchemaError):
+        pieces = rows.ragged("pieces", np.int64)
+        if np.array_equal(offsets_of(pieces.values)[pieces.offsets], offsets_of(lengths)):
+            return pieces
+    raise SchemaError('LabelPacked needs a packed row, whose "pieces" add up to the length of its "input_ids".')
+
+
+class _Layout:
+    """Of all the rows of a run, so that a step only copies its part into its arrays."""
+
+    def __init__(self, rows: Columns, width: int, isolate: bool) -> None:
+        self.ids, lengths = rows.views("input_ids"), rows.lengths("input_ids")
+        if (longest := lengths.max(initial=0)) > width:
+            raise SchemaError(f"A row has {longest} tokens, but LabelPacked has seq_len={width}.")
+        short, is_filler = np.flatnonzero(lengths < width), rows.number("filler") > 0
+        pieces, firsts = _pieces_of(rows, lengths if isolate else np.full(len(rows), width), isolate)
+        if isolate and len(short):
+            pieces = np.insert(pieces, firsts[short + 1], width - lengths[short])
+            firsts = firsts + offsets_of(lengths < width)
+        self.are_plain = not len(short) and rows.is_column("input_ids") and _are_plain(rows.spans("input_ids").holder)
+        """Whether the rows' bytes are the batch's ids."""
+        self.loss = rows.loss() if len(short) or is_filler.any() or rows.has("loss") else None
+        if self.loss is not None and is_filler.any():
+            self.loss = [own[:0] if filler else own for own, filler in zip(self.loss, is_filler, strict=True)]
+        self.pieces: list[int] = pieces.tolist()
+        self.firsts: list[int] = firsts.tolist()
+        self.edges = offsets_of(pieces)
+        self.positions = list(map(_counting_to(width).__getitem__, map(slice, self.pieces)))
+
+
+def _are_plain(holders: NDArray[np.object_]) -> bool:
+    arrays = dict(zip(map(id, holders), holders, strict=True)).values()
+    return all(array.dtype == np.int32 and array.flags.c_contiguous for array in arrays)
+
+
+@lru_cache(maxsize=4)
+def _counting_to(width: int) -> memoryview:
+    return np.arange(width, dtype=np.int64).data

@@ -1,5 +1,7 @@
 """The batch of examples that each have a row of their own."""
 
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +11,12 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map
-from tokenloom.nodes.steps.batch.collate import Collate, loss_flags, padded
+from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch
+from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.rows import Row, Rows, Step
 
 
 class LabelPadded(Collate):
@@ -42,34 +45,33 @@ class LabelPadded(Collate):
     def declare(cls, padding_side: str, pad_to_multiple_of: PositiveInt | None) -> Declaration:
         return Declaration(form=Form(pads_left=padding_side == "left", width_multiple=pad_to_multiple_of or 1))
 
-    def examples(self, rows: list[Row]) -> list[tuple[Any, Any]]:
+    def examples(self, rows: Columns) -> tuple[list[Any], list[Any]]:
         """The ids and the loss flags of each line of the batch."""
-        return [(row.fields["input_ids"], _loss_of(row.fields)) for row in rows]
+        return rows.views("input_ids"), rows.loss()
 
-    def targets_in(self, row: Row) -> int:
-        return sum(int(np.count_nonzero(loss[1:])) for _, loss in self.examples([row]))
+    def targets_in(self, rows: Columns) -> Integers:
+        later = map(itemgetter(slice(1, None)), self.examples(rows)[1])
+        targets: Integers = np.fromiter(map(np.count_nonzero, later), np.int64).reshape(-1, len(rows)).sum(axis=0)
+        return targets
 
     def stand_in(self) -> dict[str, Any]:
         return {"input_ids": np.array([self._pad_id], np.int32), "loss": np.zeros(1, np.bool_)}
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
-        all_ids, losses = zip(*self.examples(rows), strict=True)
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
+        columns = Rows.of(rows).columns
+        all_ids, losses = self.examples(columns)
         lengths = np.array(list(map(len, all_ids)))
         width = -(-int(lengths.max()) // self._multiple) * self._multiple
         ids = padded(all_ids, self._pad_id, width, left=self._left)
-        loss = padded(list(map(loss_flags, all_ids, losses)), False, width, left=self._left, dtype=np.bool_)
-        columns = np.arange(width)
-        mask = (columns[::-1] if self._left else columns) < lengths[:, None]
+        loss = padded(losses, False, width, left=self._left, dtype=np.bool_)
+        places = np.arange(width)
+        mask = (places[::-1] if self._left else places) < lengths[:, None]
         batch = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "labels": np.where(loss, ids, IGNORE_INDEX)}
         if self._left:
             # Otherwise padding would be made to predict a row's first token.
             batch["labels"][np.arange(len(lengths)), width - lengths] = IGNORE_INDEX
-            batch["position_ids"] = np.maximum(0, columns - (width - lengths)[:, None])
-        return batch | ({"records": [row.fields["record"] for row in rows]} if "record" in rows[0].fields else {})
-
-
-def _loss_of(fields: dict[str, Any]) -> Any:
-    return fields["loss"] if "loss" in fields else np.ones(len(fields["input_ids"]), np.bool_)
+            batch["position_ids"] = np.maximum(0, places - (width - lengths)[:, None])
+        return batch | ({"records": list(columns.views("record"))} if columns.has("record") else {})
 
 
 class IgnoreWith(Map[Batch, Batch]):

@@ -1,6 +1,7 @@
 """The batch of preference pairs."""
 
 import os
+from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal
 
@@ -15,9 +16,10 @@ from tokenloom.nodes.steps.chat.consistency import MEAN, mean_consistency
 from tokenloom.nodes.steps.chat.logps_file import RECOMPUTE, LogpsFile, key_of_side
 from tokenloom.nodes.steps.chat.template import DATE
 from tokenloom.schemas.batch import IGNORE_INDEX
+from tokenloom.schemas.columns import Columns
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.rows import Row, Rows, Step
 
 _SIDES = ("chosen", "rejected")
 
@@ -59,12 +61,15 @@ class LabelPairs(LabelPadded):
         own = Form(has_pairs=True, has_consistency=bool(consistency), has_reference_logps=reference is not None)
         return Declaration(keeps=keeps, form=own)
 
-    def examples(self, rows: list[Row]) -> list[tuple[Any, Any]]:
-        return [(row.fields[side], row.fields[f"{side}_loss"]) for side in _SIDES for row in rows]
+    def examples(self, rows: Columns) -> tuple[list[Any], list[Any]]:
+        (chosen, chosen_loss), (rejected, loss) = (
+            (rows.views(side), rows.loss(side, f"{side}_loss")) for side in _SIDES
+        )
+        return chosen + rejected, chosen_loss + loss
 
     targets_in = LabelPadded.targets_in
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         batch = super().arrays(rows)
         batch["loss_mask"] = (batch["labels"] != IGNORE_INDEX).astype(np.int64)
         if self._consistency and self._kept:
@@ -87,8 +92,8 @@ class LabelPairs(LabelPadded):
             raise SchemaError("LabelPairs has consistency, but the rows have no score. Give EncodePairs it too.")
         return row.fields["consistency"]
 
-    def _logps(self, reference: LogpsFile, rows: list[Row]) -> NDArray[np.float32]:
-        logps, found = reference.find([key_of_side(*side) for side in self.examples(rows)])
+    def _logps(self, reference: LogpsFile, rows: Sequence[Row]) -> NDArray[np.float32]:
+        logps, found = reference.find(list(map(key_of_side, *self.examples(Rows.of(rows).columns))))
         if not found.all():
             side, number = divmod(int(found.argmin()), len(rows))
             problem = f"the reference_logps file lacks this pair's {_SIDES[side]} side, as it is tokenized now"

@@ -1,9 +1,11 @@
 """Best-fit packing (Ding et al., "Fewer Truncations Improve Language Modeling")."""
 
 from bisect import bisect_left, insort
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import InstanceOf, PositiveInt
 from torchdata.nodes import BaseNode
 
@@ -12,16 +14,10 @@ from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
+from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.items import Documents
-from tokenloom.schemas.origins import Origins
-from tokenloom.schemas.rows import Row
-
-
-class _Piece(NamedTuple):
-    start: int
-    stop: int
-    document: int
+from tokenloom.schemas.items import Documents, offsets_of
+from tokenloom.schemas.rows import Row, Rows
 
 
 class BestFitPack(Window[Documents, Row]):
@@ -53,45 +49,49 @@ class BestFitPack(Window[Documents, Row]):
     def size(self, item: Documents) -> int:
         return len(item.ids)
 
-    def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
+    def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[Sequence[Row], int]:
         documents = Documents.join(items)
-        pieces = [
-            _Piece(at, min(at + self._seq_len, stop), document)
-            for document, (start, stop) in enumerate(pairwise(documents.offsets.tolist()))
-            for at in range(start, stop, self._seq_len)
-        ]
-        bins = sorted(map(sorted, self._fill_bins(pieces)))
+        counts = -((documents.offsets[:-1] - documents.offsets[1:]) // self._seq_len)
+        owners = np.arange(len(counts)).repeat(counts)
+        offsets = (np.arange(len(owners)) - offsets_of(counts)[owners]) * self._seq_len
+        starts = documents.offsets[owners] + offsets
+        lengths = np.minimum(documents.offsets[owners + 1] - starts, self._seq_len)
+        _, firsts, bins = np.unique(self._bins_of(lengths), return_index=True, return_inverse=True)
+        in_order = firsts.argsort()
         if self._key is not None:
-            bins = [bins[i] for i in permutation(key_of(self._key, documents.epoch, self.mark), len(bins))]
+            in_order = in_order[permutation(key_of(self._key, documents.epoch, self.mark), len(firsts))]
         self.mark += 1
-        origins = documents.origins.take([piece.document for pieces in bins for piece in pieces])
-        spans = pairwise(accumulate(map(len, bins), initial=0))
-        rows = [_row_of(pieces, documents, origins[a:b]) for pieces, (a, b) in zip(bins, spans, strict=True)]
-        return rows, len(documents.ids)
+        row_of_piece = in_order.argsort()[bins]
+        order, edges = row_of_piece.argsort(kind="stable"), offsets_of(np.bincount(row_of_piece))
+        spans = list(map(slice, starts[order].tolist(), (starts + lengths)[order].tolist()))
+        tokens, owners = offsets_of(lengths[order])[edges], owners[order]
 
-    def _fill_bins(self, pieces: list[_Piece]) -> list[list[_Piece]]:
-        bins: list[list[_Piece]] = []
-        by_room: list[tuple[int, int]] = []
-        for piece in sorted(pieces, key=lambda piece: piece.start - piece.stop):
-            length = piece.stop - piece.start
+        def packed(values: NDArray[Any]) -> Spans:
+            return Spans.of(joined(list(map(values.__getitem__, spans)), values.dtype), tokens)
+
+        fields = {"input_ids": packed(documents.ids), "pieces": Spans.of(lengths[order], edges)}
+        if documents.loss is not None:
+            fields["loss"] = packed(documents.loss)
+        if documents.extras is not None:
+            fields["extras"] = Spans.of(list(map(documents.extras.__getitem__, owners.tolist())), edges)
+        origins, offsets = Spans.of(documents.origins.take(owners), edges), offsets[order[edges[:-1]]]
+        columns = Columns.of(origins, fields, tokens=np.diff(tokens), epoch=documents.epoch, offset=offsets)
+        return Rows(columns), len(documents.ids)
+
+    def _bins_of(self, lengths: Integers) -> Integers:
+        """The longest pieces go first, each to the fullest bin that has room for it."""
+        order = np.argsort(-lengths, kind="stable")
+        made = int(np.count_nonzero(lengths == self._seq_len))
+        chosen, by_room = list(range(made)), list[tuple[int, int]]()
+        for length in lengths[order[made:]].tolist():
             tightest = bisect_left(by_room, (length, 0))
             if tightest < len(by_room):
                 room, number = by_room.pop(tightest)
             else:
-                room, number = self._seq_len, len(bins)
-                bins.append([])
-            bins[number].append(piece)
+                room, number, made = self._seq_len, made, made + 1
+            chosen.append(number)
             if room > length:
                 insort(by_room, (room - length, number))
+        bins = np.empty(len(lengths), np.int64)
+        bins[order] = chosen
         return bins
-
-
-def _row_of(pieces: list[_Piece], documents: Documents, origins: Origins) -> Row:
-    ids = joined([documents.ids[start:stop] for start, stop, _ in pieces])
-    fields: dict[str, Any] = {"input_ids": ids, "pieces": [stop - start for start, stop, _ in pieces]}
-    if documents.loss is not None:
-        fields["loss"] = joined([documents.loss[start:stop] for start, stop, _ in pieces])
-    if documents.extras is not None:
-        fields["extras"] = [documents.extras[piece.document] for piece in pieces]
-    offset = pieces[0].start - int(documents.offsets[pieces[0].document])
-    return Row(fields, origins, len(ids), documents.epoch, offset)

@@ -1,6 +1,6 @@
 """Joining documents and cutting them into rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
 
@@ -11,13 +11,14 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count, uncounted
-from tokenloom.nodes.core.node import State
+from tokenloom.nodes.core.node import Node, State, inherits
 from tokenloom.nodes.core.window import Window, changed_data
+from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, offsets_of
 from tokenloom.schemas.position import CUT_AT
-from tokenloom.schemas.rows import Row
+from tokenloom.schemas.rows import Row, Rows
 
 
 class ConcatPack(Window[Documents, Row]):
@@ -75,7 +76,7 @@ class ConcatPack(Window[Documents, Row]):
         with uncounted():
             return tuple((row.origins[0], row.offset) for row in cut(before, items, self._skip, last)[0])
 
-    def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
+    def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[Sequence[Row], int]:
         used_up = int(np.searchsorted(items[0].offsets, skip, "right")) - 1
         skip -= int(items[0].offsets[used_up])
         blocks = [items[0].since(used_up), *items[1:]]
@@ -88,25 +89,56 @@ class ConcatPack(Window[Documents, Row]):
                 starts = np.array([skip])
             else:
                 count("cut/tail_tokens", new_tokens)
-        self.mark = 1
         stops = np.minimum(starts + self.wanted, total)
         block_starts = offsets_of([len(block.ids) for block in blocks])
         block_numbers = np.searchsorted(block_starts, (starts, stops - 1)[self._dating_token], "right") - 1
         firsts = np.searchsorted(documents.offsets, starts, "right") - 1
         ends = np.searchsorted(documents.offsets, stops, "left")
-        offsets, lengths = documents.offsets.tolist(), np.diff(documents.offsets).tolist()
-        rows = []
-        for start, stop, first, end, block in zip(
-            starts.tolist(), stops.tolist(), firsts.tolist(), ends.tolist(), block_numbers.tolist(), strict=True
-        ):
-            pieces = lengths[first:end]
-            pieces[0] -= start - offsets[first]
-            pieces[-1] -= offsets[end] - stop
-            fields = {"input_ids": documents.ids[start:stop], "pieces": pieces}
-            if documents.loss is not None:
-                fields["loss"] = documents.loss[start:stop]
-            if documents.extras is not None:
-                fields["extras"] = documents.extras[first:end]
-            tokens = stop - start - self._overlap
-            rows.append(Row(fields, documents.origins[first:end], tokens, blocks[block].epoch, start - offsets[first]))
+        pieces = _pieces_of(documents.offsets, starts, stops, firsts, ends)
+        fields = {"input_ids": Spans(documents.ids, starts, stops), "pieces": pieces}
+        if documents.loss is not None:
+            fields["loss"] = Spans(documents.loss, starts, stops)
+        if documents.extras is not None:
+            fields["extras"] = Spans(documents.extras, firsts, ends)
+        numbers = {
+            "tokens": stops - starts - self._overlap,
+            "epoch": np.array([block.epoch for block in blocks])[block_numbers],
+            "offset": starts - documents.offsets[firsts],
+        }
+        rows = Rows(self._columns(Spans(documents.origins, firsts, ends), fields, numbers))
+        self.mark = 1
         return rows, total - skip if last else len(rows) * stride
+
+    def _columns(self, origins: Spans, fields: dict[str, Spans], numbers: dict[str, Integers]) -> Columns:
+        return Columns.of(origins, fields, **numbers)  # type: ignore[arg-type]
+
+    def can_pass(self, most: int) -> int:
+        """A window's rows are those that end in one block. So it can pass up to the window of the row that follows."""
+        source, stride, held = self.source, self.wanted - self._overlap, self._tokens_held()
+        if self._served < len(self._outputs) or not isinstance(source, Node) or most * stride < held:
+            return 0
+        if not inherits(self, ConcatPack, "cut", "size", "pull", "next", "get_state", "part_in", "more_follows"):
+            return 0
+        block_start = held + source.can_pass(most * stride + self.wanted - 1 - held)
+        rows = -((self.wanted - 1 - block_start) // stride)
+        return rows if rows > 0 and rows * stride >= held else 0
+
+    def pass_over(self, amount: int) -> None:
+        assert isinstance(self.source, Node)
+        tokens = amount * (self.wanted - self._overlap) - self._tokens_held()
+        self.source.pass_over(whole := self.source.can_pass(tokens))
+        self._held, self._skip = [], tokens - whole
+        with uncounted():  # The window before would have gathered these.
+            self._gather(self._overlap)
+
+    def _tokens_held(self) -> int:
+        return sum(size for _, _, size in self._held) - self._skip
+
+
+def _pieces_of(offsets: Integers, starts: Integers, stops: Integers, firsts: Integers, ends: Integers) -> Spans:
+    """The lengths of the documents from `firsts` to `ends`, less what lies outside each row."""
+    edges = offsets_of(counts := ends - firsts)
+    pieces = (offsets[1:] - offsets[:-1])[(firsts - edges[:-1]).repeat(counts) + np.arange(edges[-1])]
+    pieces[edges[:-1]] -= starts - offsets[firsts]
+    pieces[edges[1:] - 1] -= offsets[ends] - stops
+    return Spans.of(pieces, edges)

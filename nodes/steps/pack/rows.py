@@ -1,37 +1,39 @@
 """Rows without packing: one for each document or record."""
 
-from collections.abc import Collection
-from itertools import pairwise
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration, Shortcut
 from tokenloom.nodes.core.digests import checksum_of_items
 from tokenloom.nodes.core.keywords import checks_keywords
-from tokenloom.nodes.core.ledger import uncounted
-from tokenloom.nodes.core.node import Map
+from tokenloom.nodes.core.ledger import book, uncounted
+from tokenloom.nodes.core.node import Map, Stage, State
+from tokenloom.nodes.core.row_blocks import Taken, blocks_of
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.sources.records import first_fields, records_of
 from tokenloom.nodes.io.sources.source import Source
+from tokenloom.schemas.columns import Columns, Spans
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Documents, Places, Records
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.reading import Reading
-from tokenloom.schemas.rows import Row, RowBlock
+from tokenloom.schemas.rows import Row, RowBlock, Rows
 
-AnyBlock = Documents | RowBlock | Records | Places
+AnyBlock = Documents | Rows | RowBlock | Records | Places
 
 
 class AsRows(Window[AnyBlock, Row]):
-    """Serves a block one row at a time.
+    """Makes a row of each document, record or place, and serves the rows of a block of rows.
 
     A document's fields are "input_ids", "loss" and its extras. A record's are {"record": it}, and it counts for
     `tokens`. A place has none until FetchRows reads its record.
     """
 
-    takes, gives = (Documents, RowBlock, Records, Places), Row
+    takes, gives = (Documents, Rows, RowBlock, Records, Places), Row
 
     def __init__(self, source: BaseNode[Any], tokens: int = 0) -> None:
         super().__init__(source, 1)
@@ -42,29 +44,54 @@ class AsRows(Window[AnyBlock, Row]):
         """It hands on a record whole, and looks at none of its fields."""
         return Declaration(reading=Reading(main=()) if Records in cls.schemas_taken() else None, by_record=True)
 
-    def cut(self, items: list[AnyBlock], skip: int, last: bool) -> tuple[list[Row], int]:
+    def cut(self, items: list[AnyBlock], skip: int, last: bool) -> tuple[Sequence[Row], int]:
         self._rows = self._rows_of(items[0])
         return self._rows, 1
 
     def checksum(self, items: list[AnyBlock]) -> int:
         return checksum_of_items(self._rows)
 
-    def _rows_of(self, block: AnyBlock) -> list[Row]:
-        if isinstance(block, RowBlock):
-            return block.rows
-        if isinstance(block, Places):
-            return [Row({}, origin, self._tokens, block.epoch) for origin in block.origins.singly()]
-        if isinstance(block, Records):
-            pairs = zip(block.values, block.origins.singly(), strict=True)
-            return [Row({"record": record}, origin, self._tokens, block.epoch) for record, origin in pairs]
-        rows = []
-        spans = pairwise(block.offsets.tolist())
-        for i, (origin, (start, stop)) in enumerate(zip(block.origins.singly(), spans, strict=True)):
-            fields = {**(block.extras[i] if block.extras else {}), "input_ids": block.ids[start:stop]}
-            if block.loss is not None:
-                fields["loss"] = block.loss[start:stop]
-            rows.append(Row(fields, origin, stop - start, block.epoch, documents=1))
-        return rows
+    def _rows_of(self, block: AnyBlock) -> Rows:
+        if isinstance(block, Rows | RowBlock):
+            return Rows.of(block if isinstance(block, Rows) else block.rows)
+        origins = Spans.of(block.origins, np.arange(len(block.origins) + 1))
+        if not isinstance(block, Documents):
+            records = [{"record": record} for record in block.values] if isinstance(block, Records) else None
+            return Rows(Columns.of(origins, {}, records, tokens=self._tokens, epoch=block.epoch))
+        fields = {"input_ids": Spans.of(block.ids, block.offsets)}
+        if block.loss is not None:
+            fields["loss"] = Spans.of(block.loss, block.offsets)
+        tokens = block.offsets[1:] - block.offsets[:-1]
+        return Rows(Columns.of(origins, fields, block.extras, tokens=tokens, epoch=block.epoch, documents=1))
+
+
+class InBlocks(Stage[Row, Rows]):
+    """Gathers rows for a step that takes Rows. The builder puts it before such a step, and AsRows after."""
+
+    takes, gives = Row, Rows
+
+    @classmethod
+    def declare(cls) -> Declaration:
+        return Declaration(by_record=True)
+
+    def restore(self, state: State | None) -> State | None:
+        self._blocks: Iterator[Taken] = blocks_of(self.source)
+        self._last: Taken | None = None
+        self._state: State | None = None
+        return state
+
+    def get_state(self) -> State:
+        return super().get_state() if self._state is None else self._state
+
+    def next(self) -> Rows:
+        if not (self._last and self._last.error):
+            self._state, self._last = self.get_state(), next(self._blocks)
+            for counts in self._last.counts.values():
+                book(counts)
+        if self._last.error:
+            raise self._last.error
+        self._state = self._last.state_after(len(self._last.rows))
+        return self._last.rows
 
 
 class ReadyRows(Map[Row, Row]):

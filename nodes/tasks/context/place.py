@@ -1,5 +1,6 @@
 """Laying out the decoder's ids and the contexts as a batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class PlaceContexts(Collate):
         # Row n of this view is n ones and then zeros, so masks are copied and not computed.
         self._mask_of_length = sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         builder, ids = self._builder, _stacked(rows, "input_ids")
         labels = ids.copy()
         for line, row in zip(labels, rows, strict=True):
@@ -88,12 +89,12 @@ class PlaceContexts(Collate):
         }
 
 
-def _stacked(rows: list[Row], name: str, dtype: type = np.int64) -> NDArray[Any]:
+def _stacked(rows: Sequence[Row], name: str, dtype: type = np.int64) -> NDArray[Any]:
     arrays = [row.fields[name] for row in rows]
     return np.concatenate(arrays, dtype=dtype, casting="unsafe").reshape(len(rows), *arrays[0].shape)
 
 
-def _teacher(rows: list[Row]) -> dict[str, Any]:
+def _teacher(rows: Sequence[Row]) -> dict[str, Any]:
     tops = [row.fields["distill_index"].shape[1] for row in rows]
     for row, top in zip(rows, tops, strict=True):
         if top != tops[0]:

@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import among, count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.pack.rows import AnyBlock, AsRows
-from tokenloom.schemas.items import Documents
-from tokenloom.schemas.rows import Row
+from tokenloom.schemas.columns import Columns, Spans
+from tokenloom.schemas.items import Documents, offsets_of
+from tokenloom.schemas.rows import Row, Rows
 
 
 class DocumentWindows(AsRows):
@@ -30,28 +35,28 @@ class DocumentWindows(AsRows):
         self._prev_len, self._seq_len, self._unread = prev_len, seq_len, unread
         self._documents_seen = 0
 
-    def _rows_of(self, item: AnyBlock) -> list[Row]:
+    def _rows_of(self, item: AnyBlock) -> Rows:
         assert isinstance(item, Documents)
-        stride, width = self._seq_len, self._prev_len + self._seq_len
-        rows, too_short, tails = [], 0, 0
-        for origin, (start, stop) in zip(item.origins.singly(), pairwise(item.offsets.tolist()), strict=True):
-            if stop - start < width:
-                too_short += 1
-                continue
-            # A view would keep the whole block in memory for as long as one row waits to be shuffled.
-            ids = item.ids[start:stop].copy()
-            starts = range(0, len(ids) - width + 1, stride)
-            columns = {"input_ids": ids} | ({} if item.loss is None else {"loss": item.loss[start:stop].copy()})
-            for at in starts:
-                fields = {name: values[at : at + width] for name, values in columns.items()}
-                rows.append(Row(fields, origin, stride, item.epoch, at))
-            tails += len(ids) - starts[-1] - width
-        self._documents_seen += len(item.origins)
+        stride, width, lengths = self._seq_len, self._prev_len + self._seq_len, np.diff(item.offsets)
+        kept = np.flatnonzero(lengths >= width)
+        windows, tails = np.divmod(lengths[kept] - width, stride)
+        self._documents_seen += len(lengths)
         with among(self._documents_seen):
-            count("dropped/shorter_than_window", too_short)
-        count("cut/head_tokens", self._unread * (len(item.origins) - too_short))
-        count("cut/tail_tokens", tails)
-        return rows
+            count("dropped/shorter_than_window", len(lengths) - len(kept))
+        count("cut/head_tokens", self._unread * len(kept))
+        count("cut/tail_tokens", tails.sum())
+        owners = np.arange(len(kept)).repeat(windows + 1)
+        offsets = (np.arange(len(owners)) - offsets_of(windows + 1)[owners]) * stride
+        spans = list(map(slice, item.offsets[kept].tolist(), item.offsets[kept + 1].tolist()))
+
+        def cut(values: NDArray[Any]) -> Spans:
+            # A view would keep the whole block in memory for as long as one row waits to be shuffled.
+            starts = offsets_of(lengths[kept])[owners] + offsets
+            return Spans(joined(list(map(values.__getitem__, spans)), values.dtype), starts, starts + width)
+
+        fields = {"input_ids": cut(item.ids)} | ({} if item.loss is None else {"loss": cut(item.loss)})
+        origins = Spans(item.origins, kept[owners], kept[owners] + 1)
+        return Rows(Columns.of(origins, fields, tokens=stride, epoch=item.epoch, offset=offsets))
 
 
 class ShortenWindows(Map[Row, Row]):

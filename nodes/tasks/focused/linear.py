@@ -1,15 +1,13 @@
 """Linear packing: one joined stream."""
 
-from dataclasses import replace
-
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.pack.concat import ConcatPack
+from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents
-from tokenloom.schemas.rows import Row
 
 
 class LinearPack(ConcatPack):
@@ -30,10 +28,9 @@ class LinearPack(ConcatPack):
     def declare(cls) -> Declaration:
         return Declaration(changes_length=False)
 
-    def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[list[Row], int]:
-        starts_stream = not self.mark
-        rows, used = super().cut([replace(item, extras=None) for item in items], skip, last)
-        for row in rows:
-            # Its first document came with the row before, unless it starts the stream.
-            row.documents, starts_stream = len(row.origins) - 1 + starts_stream, False
-        return rows, used
+    def _columns(self, origins: Spans, fields: dict[str, Spans], numbers: dict[str, Integers]) -> Columns:
+        # A row's first document came with the row before, unless it starts the stream.
+        documents = origins.stops - origins.starts - 1
+        documents[:1] += not self.mark
+        fields.pop("extras", None)
+        return super()._columns(origins, fields, numbers | {"documents": documents})

@@ -1,6 +1,7 @@
 """Batches whose targets are one token ahead of their inputs, and their metrics."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class ShiftTargets(Collate):
         self.refuse_hidden_tokens()
         self._seq_len, self._pad_id = seq_len, pad_id
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         ids, width = [row.fields["input_ids"] for row in rows], self._seq_len
         return {
             "input_tokens": padded([row[:width] for row in ids], self._pad_id, width, dtype=np.int32),

@@ -1,5 +1,6 @@
 """Sharing out an example's tokens between the encoder and the decoder, and batching both."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -90,7 +91,7 @@ class PadInstructions(LabelPadded):
 
     targets_in = LabelPadded.targets_in
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         batch, encoders = super().arrays(rows), [row.fields["context_ids"] for row in rows]
         lengths = np.array(list(map(len, encoders)))
         contexts = max(self._least, -(-int(lengths.max()) // self._size))

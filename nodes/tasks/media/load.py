@@ -1,7 +1,7 @@
 """Reading and preprocessing the items and the task labels of this rank's rows, and batching them."""
 
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -103,7 +103,7 @@ class LabelMultimodal(LabelPadded):
 
     targets_in = LabelPadded.targets_in
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
         first = rows[0].fields
         batch = super().arrays(rows) | {name: [row.fields["items"][name] for row in rows] for name in first["items"]}
         if first["tasks"]:
@@ -112,7 +112,7 @@ class LabelMultimodal(LabelPadded):
         return batch
 
 
-def _stacked(rows: list[Row], column: str) -> torch.Tensor:
+def _stacked(rows: Sequence[Row], column: str) -> torch.Tensor:
     places = {row.fields["tasks"][column].shape: row.origins[0] for row in rows if not row.filler}
     if len(places) > 1:
         (other_shape, (file, position)), (shape, place), *_ = places.items()
