@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from pydantic import GetCoreSchemaHandler
@@ -56,6 +57,9 @@ class BatchInfo:
         return [[Origin(file.source, file.url, position, file.unit) for file, position in row] for row in self.places]
 
 
+_name_of = cache(str)
+
+
 class Batch(dict[str, Any]):
     """A dict for `model(**batch)`, with `info` beside it."""
 
@@ -104,7 +108,7 @@ class Batch(dict[str, Any]):
         if (ids := self.get(first)) is None:
             return
         shape, dtype = ids.shape, ids.dtype
-        if str(dtype) != "torch.int64":
+        if _name_of(dtype) != "torch.int64":
             raise ValueError(f"{first} must be an int64 tensor, not {dtype}")
         for name in others:
             value = self.get(name)

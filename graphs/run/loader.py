@@ -284,7 +284,7 @@ class Loader(Generic[BatchT]):
                 waited = time.perf_counter() - started
                 self._waits, self._waited = self._waits + 1, self._waited + waited
                 self._longest_wait = max(self._longest_wait, waited)
-            at = at._replace(reader=reader)
+            at = at if at.reader is reader else at._replace(reader=reader)
             if self._is_closing:
                 self._stop(patient=True)
             self._at, self._is_closing = at, False
@@ -301,7 +301,8 @@ class Loader(Generic[BatchT]):
 
     def _past_skipped_steps(self, at: Standing) -> Standing:
         """Those of `skip_steps` that come next. If they pass an epoch's end, it counts as reached."""
-        while self.options.skipped(at.position.step, at.position.step + 1) and not at.is_spent:
+        options = self.options
+        while options.skip_steps and options.skipped(at.position.step, at.position.step + 1) and not at.is_spent:
             after = self._take(at.assembly.root, at)[1]
             at = after._replace(phase="ending") if at.phase == "ending" else after
         return at
@@ -321,7 +322,7 @@ class Loader(Generic[BatchT]):
                     # With drop_last and a larger batch, a loaded epoch may have no whole step left.
                     at = at._replace(position=after)
         after = item.after if node is at.assembly.batcher else _position_after(item, node)
-        at = at.after(after._replace(counts=ledger.counts))
+        at = at.after(after._replace(counts=ledger.counts) if ledger.counts or after.counts else after)
         if at.phase == "ending" or at.is_spent:
             self._stop(patient=True)
         return item, at

@@ -35,6 +35,8 @@ class Standing(NamedTuple):
 
     @property
     def is_spent(self) -> bool:
+        if self.budget.max_tokens is None:
+            return False
         return self.budget.is_spent(self.position.tokens, self.assembly.chains.layout, self.assembly.chains.epochs)
 
     def at_epoch(self, epoch: int) -> "Standing":
@@ -45,4 +47,6 @@ class Standing(NamedTuple):
 
     def after(self, position: Position) -> "Standing":
         """Once the step that leads there is consumed."""
-        return self._replace(position=position, phase="midway" if position.epoch_row else "ending")
+        return Standing(
+            self.assembly, position, self.budget, "midway" if position.epoch_row else "ending", self.reader, self.error
+        )

@@ -1,6 +1,7 @@
 """From a step's rows to a batch of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain, repeat
 from operator import sub
 from typing import Any
@@ -19,6 +20,8 @@ from tokenloom.schemas.columns import ORIGINS, Columns, Integers
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.rows import RowOrigins, Rows, Step
 
+_DECIDE_TARGETS = {"arrays", "count_targets", "targets_in", "shifted_loss", "encoder_decoder"}
+
 
 class Collate(Map[Step, Batch]):
     """A subclass lays the rows out in `arrays`. This class masks the fillers, counts the targets and adds `info`."""
@@ -35,7 +38,7 @@ class Collate(Map[Step, Batch]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        lays_out = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"arrays", "targets_in"})
+        lays_out = next(kind for kind in cls.__mro__ if vars(kind).keys() & _DECIDE_TARGETS)
         if "targets_in" not in vars(lays_out):
             cls.targets_in = Collate.targets_in  # type: ignore[method-assign]
 
@@ -86,7 +89,7 @@ class Collate(Map[Step, Batch]):
     def apply(self, item: Step) -> Batch:
         rows = item.rows
         whole, span = rows.within()
-        about = whole.once(_About)
+        about = whole.once(_About, None if rows.is_list else self.targets_in)
         if (reads := vars(type(self)).get("reads")) and (unread := about.fields(span.start) - reads):
             name, remedy = type(self).__name__, 'Set "loss" to choose the targets, or write a Collate that uses them.'
             if "labels" in unread:
@@ -99,7 +102,7 @@ class Collate(Map[Step, Batch]):
             self.mask_fillers(arrays, np.flatnonzero(filler).tolist())
         else:
             arrays = self.arrays(rows)
-        targets = self.count_targets(arrays)
+        targets = self.count_targets(arrays) if about.targets is None else sum(about.targets[span])
         if not targets and "labels" in arrays:
             # transformers then divides the summed loss by this, and not by zero.
             arrays["num_items_in_batch"] = 1
@@ -113,10 +116,14 @@ class Collate(Map[Step, Batch]):
 class _About:
     """What `info` says of rows, as lists from which each step takes its part."""
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, targets_in: Callable[[Columns], Integers | None] | None) -> None:
         is_filler = columns.number("filler") > 0
         self.fillers: list[bool] = is_filler.tolist()
         self.tokens: list[int] = np.where(is_filler, 0, columns.number("tokens")).tolist()
+        self.targets: list[int] | None = None
+        with suppress(SchemaError):  # It is raised again by the batch that holds the row.
+            if targets_in and (targets := targets_in(columns)) is not None:
+                self.targets = np.where(is_filler, 0, targets).tolist()
         self.holders, self.starts, self.stops = (column.tolist() for column in columns.spans(ORIGINS))
         self._others, self._names = columns.others(), frozenset(columns.names[1:])
         self.ids = columns.views("id")
