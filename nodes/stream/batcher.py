@@ -119,7 +119,7 @@ class Batcher(Node[Step]):
         layout = self.layout
         alone = Layout(layout.together, self._own_lanes[0], layout.lanes, layout.lanes, layout.together)
         stream = self._make_stream(start := Position.start(alone.own_lanes), alone)
-        stream.go_to(start.lanes, 0)
+        stream.go_to(start.lanes, alone.rank)
         run = stream.run(layout.lanes, alone.rank + 1)
         if run.error:
             raise run.error
