@@ -1,7 +1,8 @@
 """Many rows as a table. It holds no token, only where each row's lie, so to choose or join rows copies none."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from operator import getitem
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from itertools import chain, repeat
+from operator import attrgetter, getitem, is_not
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,8 @@ Integers = NDArray[np.int64]
 
 NUMBERS = ("tokens", "epoch", "offset", "filler", "documents")
 """As a Row has them."""
+MALFORMED = SchemaError, TypeError, ValueError
+"""What work on a table raises for a row that a step has made wrongly. Only the batch with that row may raise it."""
 ORIGINS = " origins"
 """The name of the first column, which is no field."""
 
@@ -42,14 +45,16 @@ class Spans(NamedTuple):
 class Columns:
     """A line of `numbers` has the NUMBERS, and then a start and a stop for each of `names`.
 
-    A line of `holders` has what each of those spans lies in, or None, and last a dict of other fields, or None.
-    It never changes, so all that is worked out from it is kept.
+    A line of `holders` has what each of those spans lies in, and last a dict of the row's other fields, or None. In the
+    columns named in `gaps` a holder may be None. It never changes, so what is worked out from it is kept.
     """
 
-    __slots__ = ("_known", "holders", "names", "numbers")
+    __slots__ = ("_known", "gaps", "holders", "names", "numbers")
 
-    def __init__(self, names: tuple[str, ...], numbers: Integers, holders: NDArray[np.object_]) -> None:
-        self.names, self.numbers, self.holders = names, numbers, holders
+    def __init__(
+        self, names: tuple[str, ...], numbers: Integers, holders: NDArray[np.object_], gaps: Set[str] = frozenset()
+    ) -> None:
+        self.names, self.numbers, self.holders, self.gaps = names, numbers, holders, gaps
         self._known: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -64,9 +69,10 @@ class Columns:
         for name, values in numbers.items():
             table[:, NUMBERS.index(name)] = values
         line = np.empty(len(columns) + 1, object)
-        for place, spans in enumerate(columns):
+        for place, (holder, starts, stops) in enumerate(columns):
             at = len(NUMBERS) + 2 * place
-            line[place], table[:, at], table[:, at + 1] = spans
+            line[place] = np.ascontiguousarray(holder) if isinstance(holder, np.ndarray) else holder
+            table[:, at], table[:, at + 1] = starts, stops
         holders = line[None].repeat(count, axis=0)
         if others is not None:
             holders[:, -1] = np.fromiter(others, object, count)
@@ -74,23 +80,26 @@ class Columns:
 
     @staticmethod
     def join(parts: Sequence["Columns"]) -> "Columns":
-        names = tuple(dict.fromkeys(name for names in dict.fromkeys(part.names for part in parts) for name in names))
+        if len(parts) == 1:
+            return parts[0]
+        names = tuple(dict.fromkeys(chain.from_iterable(dict.fromkeys(part.names for part in parts))))
         parts = [part if part.names == names else part.with_names(names) for part in parts]
-        numbers, holders = [part.numbers for part in parts], [part.holders for part in parts]
-        return Columns(names, np.concatenate(numbers), np.concatenate(holders))
+        numbers, holders, gaps = zip(*map(attrgetter("numbers", "holders", "gaps"), parts), strict=True)
+        return Columns(names, np.concatenate(numbers), np.concatenate(holders), frozenset().union(*gaps))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def take(self, chosen: slice | NDArray[Any]) -> "Columns":
-        return Columns(self.names, self.numbers[chosen], self.holders[chosen])
+        return Columns(self.names, self.numbers[chosen], self.holders[chosen], self.gaps)
 
     def with_names(self, names: tuple[str, ...]) -> "Columns":
-        """A copy with those columns. No row has a value in a new one."""
+        """A copy with those columns, which include its own."""
         numbers = np.zeros((len(self), len(NUMBERS) + 2 * len(names)), np.int64)
-        other = Columns(names, numbers, np.empty((len(self), len(names) + 1), object))
-        numbers[:, : len(NUMBERS)], other.holders[:, -1] = self.numbers[:, : len(NUMBERS)], self.holders[:, -1]
-        for name in set(names) & set(self.names):
+        holders = np.empty((len(self), len(names) + 1), object)
+        numbers[:, : len(NUMBERS)], holders[:, -1] = self.numbers[:, : len(NUMBERS)], self.holders[:, -1]
+        other = Columns(names, numbers, holders, self.gaps | (set(names) - set(self.names)))
+        for name in self.names:
             for theirs, ours in zip(other.spans(name), self.spans(name), strict=True):
                 theirs[:] = ours
         return other
@@ -99,7 +108,7 @@ class Columns:
         other = self.with_names(tuple(dict.fromkeys((*self.names, name))))
         holders, starts, stops = other.spans(name)
         holders.fill(spans.holder)
-        starts[:], stops[:] = spans.starts, spans.stops
+        starts[:], stops[:], other.gaps = spans.starts, spans.stops, other.gaps - {name}
         return other
 
     def once(self, work_out: Callable[..., T], *arguments: Hashable) -> T:
@@ -125,31 +134,17 @@ class Columns:
 
     def is_column(self, name: str) -> bool:
         """Whether every row has that field as a span."""
-        return name in self.names and type(None) not in set(map(type, self.spans(name).holder.tolist()))
-
-    def views(self, name: str) -> list[Any]:
-        """Each row's value of a field, or None."""
-        return self.once(Columns._views, name)
-
-    def _views(self, name: str) -> list[Any]:
-        others = self.others()
-        if name not in self.names:
-            return [(fields or {}).get(name) for fields in others] if any(others) else [None] * len(others)
-        holders, starts, stops = (column.tolist() for column in self.spans(name))
-        spans = map(slice, starts, stops)
-        if self.is_column(name):
-            return list(map(getitem, holders, spans))
-        rows = zip(holders, spans, others, strict=True)
-        return [(fields or {}).get(name) if holder is None else holder[span] for holder, span, fields in rows]
+        return name in self.names and name not in self.gaps
 
     def has(self, name: str) -> bool:
         """Whether any row has that field."""
-        if name in self.names:
-            return bool(set(map(type, self.spans(name).holder.tolist())) - {type(None)}) or self._in_others(name)
-        return self._in_others(name)
+        if self.is_column(name) or name in self.once(_other_names):
+            return True
+        return name in self.names and any(map(is_not, self.spans(name).holder, repeat(None)))
 
-    def _in_others(self, name: str) -> bool:
-        return any(name in fields for fields in filter(None, self.others()))
+    def views(self, name: str) -> list[Any]:
+        """Each row's value of a field, or None."""
+        return self.once(_views, name)
 
     def lengths(self, name: str) -> Integers:
         """Of a field that every row must have."""
@@ -162,20 +157,38 @@ class Columns:
             raise SchemaError(f'A row has no array "{name}".') from None
 
     def ragged(self, name: str, dtype: type | None = None) -> Ragged:
-        offsets = offsets_of(self.lengths(name))
-        return Ragged(joined(list(map(np.asarray, self.views(name))), dtype), offsets)
+        offsets, views = offsets_of(self.lengths(name)), self.views(name)
+        return Ragged(joined(views if self.is_column(name) else list(map(np.asarray, views)), dtype), offsets)
 
     def loss(self, ids: str = "input_ids", name: str = "loss") -> list[NDArray[np.bool_]]:
         """Each row's flags for those ids. They are all true in a row that has none."""
-        return self.once(Columns._loss, ids, name)
+        return self.once(_loss, ids, name)
 
-    def _loss(self, ids: str, name: str) -> list[NDArray[np.bool_]]:
-        lengths, flags = self.lengths(ids).tolist(), self.views(name)
-        if not self.is_column(name):
-            true = np.ones(max(lengths, default=0), np.bool_)
-            flags = [true[:length] if own is None else own for own, length in zip(flags, lengths, strict=True)]
-        if list(map(len, flags)) != lengths:
-            found, length = next(pair for pair in zip(map(len, flags), lengths, strict=True) if pair[0] != pair[1])
-            raise SchemaError(f"A row has {found} loss flags for {length} ids. A step must change both alike.")
-        # A step of the user's may have written them as numbers.
-        return list(map(np.asarray, flags, [np.bool_] * len(flags)))
+
+def _other_names(columns: Columns) -> set[str]:
+    return set().union(*filter(None, columns.others()))
+
+
+def _views(columns: Columns, name: str) -> list[Any]:
+    others: list[Any] = [None] * len(columns)
+    if not columns.is_column(name) and name in columns.once(_other_names):
+        others = [fields.get(name) if fields else None for fields in columns.others()]
+    if name not in columns.names:
+        return others
+    holders, starts, stops = (column.tolist() for column in columns.spans(name))
+    if columns.is_column(name):
+        return list(map(getitem, holders, map(slice, starts, stops)))
+    rows = zip(holders, map(slice, starts, stops), others, strict=True)
+    return [other if holder is None else holder[span] for holder, span, other in rows]
+
+
+def _loss(columns: Columns, ids: str, name: str) -> list[NDArray[np.bool_]]:
+    lengths, flags = columns.lengths(ids).tolist(), columns.views(name)
+    if not columns.is_column(name):
+        true = np.ones(max(lengths, default=0), np.bool_)
+        flags = [true[:length] if own is None else own for own, length in zip(flags, lengths, strict=True)]
+    if list(map(len, flags)) != lengths:
+        found, length = next(pair for pair in zip(map(len, flags), lengths, strict=True) if pair[0] != pair[1])
+        raise SchemaError(f"A row has {found} loss flags for {length} ids. A step must change both alike.")
+    # A step of the user's may have written them as numbers.
+    return list(map(np.asarray, flags, repeat(np.bool_)))

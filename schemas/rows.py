@@ -3,8 +3,7 @@
 from collections import UserList
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from operator import attrgetter, getitem
+from operator import attrgetter
 from typing import Any, overload
 
 import numpy as np
@@ -76,18 +75,18 @@ class Rows(UserList[Row]):
         """A Rows is returned as it is."""
         return rows if type(rows) is Rows else Rows(rows)
 
-    @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
-        if all(type(part._held) is list for part in parts):
-            return Rows(chain.from_iterable(parts))
-        return Rows(Columns.join([part.columns for part in parts]))
-
     def take(self, chosen: Sequence[int] | NDArray[Any]) -> "Rows":
         """Those with these numbers, or for which these flags are true."""
         numbers = np.arange(len(self))[np.asarray(chosen)] if len(chosen) else np.empty(0, np.intp)
         if isinstance(self._held, list):
             return Rows(map(self._held.__getitem__, numbers.tolist()))
         return Rows(self.columns.take(numbers))
+
+    def views(self, name: str) -> list[Any]:
+        """Each row's value of a field, or None."""
+        if isinstance(self._held, list):
+            return [row.fields.get(name) for row in self._held]
+        return self._held.views(name)[self._span or slice(None)]
 
     def column(self, name: str) -> Ragged:
         """All the rows' values of a field in one new array, and the offset at which each row's start."""
@@ -123,7 +122,7 @@ class Rows(UserList[Row]):
     @property
     def data(self) -> list[Row]:
         if not isinstance(self._held, list):
-            self.data = _rows_of(self.columns)
+            self.data = self._held.once(_rows_of)[self._span or slice(None)]
         return self._held  # type: ignore[return-value]
 
     @data.setter
@@ -183,33 +182,6 @@ def _rows_of(columns: Columns) -> list[Row]:
                 own[name] = view.tolist() if name == "pieces" and isinstance(view, np.ndarray) else view
     tokens, epochs, offsets, fillers, documents = columns.numbers[:, : len(NUMBERS)].T.tolist()
     return list(map(Row, fields, columns.views(ORIGINS), tokens, epochs, offsets, map(bool, fillers), documents))
-
-
-class RowOrigins(Sequence[Origins]):
-    """Those of each of some rows. It keeps none of their tokens in memory."""
-
-    __slots__ = ("_holders", "_starts", "_stops")
-
-    def __init__(self, holders: list[Origins], starts: list[int], stops: list[int]) -> None:
-        self._holders, self._starts, self._stops = holders, starts, stops
-
-    def __len__(self) -> int:
-        return len(self._holders)
-
-    def __iter__(self) -> Iterator[Origins]:
-        return map(getitem, self._holders, map(slice, self._starts, self._stops))  # type: ignore[arg-type]
-
-    def __getitem__(self, key: Any) -> Any:
-        return list(self)[key] if isinstance(key, slice) else self._holders[key][self._starts[key] : self._stops[key]]
-
-    def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, RowOrigins | list) else NotImplemented
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def __repr__(self) -> str:
-        return repr(list(self))
 
 
 @dataclass(slots=True)

@@ -115,7 +115,14 @@ SECOND_CAUGHT_BY = {
     "arrow_of_repeats": "weighs_repeated_values",
 }
 # No pin has such data. test_flat_tokens.py, test_prepared_folders.py, test_long_rows.py and test_crowds.py have it.
-UNPINNED = ["cuts_by_token_header", "holds_out_once", "long_row_tokens", "fewest_best_fit_rows", "crowd", "held_record_overhead"]
+UNPINNED = [
+    "cuts_by_token_header",
+    "holds_out_once",
+    "long_row_tokens",
+    "fewest_best_fit_rows",
+    "crowd",
+    "held_record_overhead",
+]
 
 
 @pytest.mark.parametrize("constant", [field.name for field in fields(Geometry) if field.name not in UNPINNED])

@@ -33,13 +33,13 @@ from tokenloom.nodes.core.ledger import Policy
 from tokenloom.nodes.core.node import upstream
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.each_row import FetchRows
 from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.stream.batcher import Batcher
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
-from tokenloom.nodes.stream.tallies import TargetsIn
 from tokenloom.nodes.stream.weights import Schedule
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError

@@ -12,12 +12,12 @@ from tokenloom.graphs.builder.sample import Sample, sample_of, tokens_by_split
 from tokenloom.nodes.core.threads import Flag
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.cursor import Cursor
 from tokenloom.nodes.stream.lane import ROWS_AT_ONCE, Lane, Lanes, MixedRows
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.nodes.stream.limit import EpochLimit
 from tokenloom.nodes.stream.mix import Feed, Mix
-from tokenloom.nodes.stream.tallies import TargetsIn
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
 from tokenloom.schemas.position import CursorPosition, Position

@@ -56,10 +56,10 @@ def _first_positions(columns: Columns) -> list[int]:
 def _arrays_by_row(columns: Columns) -> list[NDArray[Any]]:
     """In the order of each row's fields."""
     names = [name for name in columns.names[1:] if name != "pieces"]
-    values: Iterable[Any] = chain.from_iterable(zip(*map(columns.views, names), strict=True))
-    if any(columns.others()):
-        values = chain.from_iterable(row.fields.values() for row in Rows(columns))
-    values = list(values)
+    parts: list[Iterable[Any]] = [zip(*map(columns.views, names), strict=True)] if names else []
+    if any(others := columns.others()):
+        parts.insert(0, (fields.values() if fields else () for fields in others))
+    values = list(chain.from_iterable(chain.from_iterable(zip(*parts, strict=True))))
     return list(compress(values, map(isinstance, values, repeat(np.ndarray))))
 
 

@@ -1,7 +1,7 @@
 """Taking rows from a chain a block at a time, whether its last node makes them so or one by one."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchdata.nodes import BaseNode
 
@@ -9,6 +9,7 @@ from tokenloom.nodes.core.ahead import Ahead
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.core.node import State, inherits
 from tokenloom.nodes.core.window import Window
+from tokenloom.schemas.columns import Columns
 from tokenloom.schemas.position import Counts
 from tokenloom.schemas.rows import Row, Rows
 
@@ -16,7 +17,7 @@ _MOST_SINGLE_ROWS, _MOST_TOKENS = 32, 1 << 16
 
 
 class Taken(NamedTuple):
-    rows: Rows
+    rows: Columns
     state_after: Callable[[int], State]
     """The chain's, after one or more of them. It keeps no row in memory."""
     counts: Mapping[int, Counts]
@@ -33,10 +34,10 @@ def blocks_of(chain: BaseNode[Row]) -> Iterator[Taken]:
 
 
 def _whole_windows(chain: Window[object, Row]) -> Iterator[Taken]:
-    while (ahead := Ahead[tuple[Rows, Callable[[int], State]]]().attempt(chain.rest)).error is None:
+    while (ahead := Ahead[Any]().attempt(chain.rest)).error is None:
         rows, state_after = ahead.item
-        yield Taken(Rows.of(rows), state_after, {0: ahead.ledger.counts} if ahead.ledger.counts else {})
-    yield _failure(ahead.ledger.counts, ahead.error)
+        yield Taken(Rows.of(rows).columns, state_after, {0: ahead.ledger.counts} if ahead.ledger.counts else {})
+    yield failure(ahead.error, ahead.ledger.counts)
 
 
 def _one_by_one(chain: BaseNode[Row]) -> Iterator[Taken]:
@@ -56,11 +57,11 @@ def _one_by_one(chain: BaseNode[Row]) -> Iterator[Taken]:
         ahead, rows, states, counts = Ahead[None](), list[Row](), list[State]([{}]), dict[int, Counts]()
         ahead.attempt(fill, ahead.ledger, rows, states, counts)
         if rows:
-            yield Taken(Rows(rows), states.__getitem__, counts)
+            yield Taken(Rows(rows).columns, states.__getitem__, counts)
         if ahead.error is not None:
-            yield _failure(ahead.ledger.counts, ahead.error)
+            yield failure(ahead.error, ahead.ledger.counts)
             return
 
 
-def _failure(counts: Counts, error: BaseException) -> Taken:
-    return Taken(Rows(), lambda _: {}, {0: counts} if counts else {}, error)
+def failure(error: BaseException, counts: Counts | None = None) -> Taken:
+    return Taken(Rows().columns, lambda _: {}, {0: counts} if counts else {}, error)

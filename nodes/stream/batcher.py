@@ -43,7 +43,7 @@ class Batcher(Node[Step]):
         self._read, self._drawn = start, start.lanes
         self._stream = self._make_stream(start, layout)
         self._stream.go_to(start.lanes, start.row)
-        self._run, self._served = Run(Rows(), [], start.row, lambda _: start.lanes), 0
+        self._run, self._served = Run(Rows(), [], Rows(), start.row, lambda _: start.lanes), 0
         self._coming: Ahead[Step] | None = None
         self._full, self._own_lanes = layout.global_batch // layout.together, layout.own_lanes
         self._is_finite, self._row_tokens = epochs.finite, layout.together * self._budget.row_tokens
@@ -81,7 +81,7 @@ class Batcher(Node[Step]):
     def _gather(self) -> Step:
         before, run, full = self._read, self._run, self._full
         if before.row == run.stop < self._limit and not run.error:
-            self._run = Run(Rows(), [], run.stop, run.lanes_at)  # Its rows are freed before the next are read.
+            self._run = Run(Rows(), [], Rows(), run.stop, run.lanes_at)  # Its rows are freed before the next are read.
             run = self._run = self._stream.run(full, self._limit)
             self._served = 0
         found = min(full, run.stop - before.row)
@@ -102,7 +102,7 @@ class Batcher(Node[Step]):
         self._served = own.stop
         if numbers := run.numbers[own]:
             return Step(run.rows[own], numbers, before.step, before.epoch, self._read)
-        fillers = [row.as_filler() for row in (run.spare[0] if run.spare else self._first_rows())]
+        fillers = [row.as_filler() for row in run.spare or self._first_rows()]
         return Step(fillers, [-1] * len(fillers), before.step, before.epoch, self._read)
 
     def _without_last_step(self, lanes: Mapping[int, LanePosition], found: int) -> Mapping[int, LanePosition]:

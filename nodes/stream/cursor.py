@@ -8,19 +8,20 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead
 from tokenloom.nodes.core.node import Node, State, restore
-from tokenloom.nodes.core.row_blocks import Taken, blocks_of
+from tokenloom.nodes.core.row_blocks import Taken, blocks_of, failure
+from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.limit import EpochLimit
-from tokenloom.nodes.stream.tallies import Note, Place, TargetsIn, figures_of
-from tokenloom.schemas.columns import Integers
+from tokenloom.nodes.stream.tallies import EPOCH, Note, Place, figures_of
+from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.position import CursorPosition, LanePosition, marks_of, state_of
-from tokenloom.schemas.rows import Row, Rows
+from tokenloom.schemas.rows import Row
 
 
 class Block(NamedTuple):
     """What a feed gives."""
 
-    rows: Rows
+    rows: Columns
     figures: Integers
     """A line for each row, as `figures_of` gives it."""
     notes: Sequence[Note]
@@ -80,13 +81,18 @@ class Cursor:
 
     def next_block(self) -> Block:
         taken = self._take()
-        figures, epochs = figures_of(taken.rows, self.number, self._targets_in)
+        figures = figures_of(taken.rows, self.number, self._targets_in)
+        epochs = figures[:, EPOCH]
         allowed, error = self._limit.allowed(epochs, taken.state_after)
         if error:
-            self._failure = Taken(Rows(), taken.state_after, {}, error)
+            self._failure = failure(error)
             if not allowed:
                 return self.next_block()
-            taken, figures, epochs = taken._replace(rows=taken.rows[:allowed]), figures[:allowed], epochs[:allowed]
+            taken, figures, epochs = (
+                taken._replace(rows=taken.rows.take(slice(allowed))),
+                figures[:allowed],
+                epochs[:allowed],
+            )
         notes = [Note(row, self.number, counts) for row, counts in taken.counts.items() if row < max(1, allowed)]
         if taken.error is None:
             self._epoch = int(epochs[-1])
@@ -99,7 +105,7 @@ class Cursor:
     def _take(self) -> Taken:
         if self._blocks is None and not self._failure:
             error = StopIteration() if self.began_at.ended else Ahead[None]().attempt(self.start).error
-            self._failure = None if error is None else Taken(Rows(), lambda _: {}, {}, error)
+            self._failure = None if error is None else failure(error)
         return self._failure or next(self._blocks or iter(()))
 
 

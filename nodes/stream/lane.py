@@ -113,7 +113,7 @@ class Lanes:
         if error and not isinstance(error, StopIteration):
             raise error
         moments = {number: lane.moment() for number, lane in self._lanes.items()}
-        return Run(Rows(rows), numbers, self._row, partial(_lanes_at, moments), error, [Rows(others)] if others else [])
+        return Run(Rows(rows), numbers, Rows(others), self._row, partial(_lanes_at, moments), error)
 
     def _fill(self, stop: int, rows: list[Row], numbers: list[int], others: list[Row]) -> None:
         layout, together = self._layout, self._layout.together

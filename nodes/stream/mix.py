@@ -13,7 +13,7 @@ from tokenloom.nodes.stream.layout import Layout
 from tokenloom.nodes.stream.tallies import SOURCE, Books, Draw, Log, Note, Place
 from tokenloom.nodes.stream.turns import Turns
 from tokenloom.nodes.stream.weights import Chooser
-from tokenloom.schemas.columns import Integers
+from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
@@ -32,14 +32,14 @@ class Run(NamedTuple):
     rows: Rows
     """This rank's."""
     numbers: list[int]
+    spare: Rows
+    """For a last step with none of those: the first row that the rank's lanes have in it, if any."""
     stop: int
     """The global row after it."""
     lanes_at: Callable[[int], Mapping[int, LanePosition]]
     """At the start of a step, or after `stop` for what the attempt at that row has changed."""
     error: BaseException | None = None
     """What came in place of that row: StopIteration at the stream's end."""
-    spare: Sequence[Rows] = ()
-    """The first row of this rank's lanes in the last step, if that is another rank's."""
 
 
 @dataclass(slots=True)
@@ -99,7 +99,7 @@ class Mix:
         )
         error = drawing.draw(self._is_shared)
         self.log = drawing.log(self.log)
-        return Run(*drawing.ours(), self.log.stop, self.log.lanes_at, error, drawing.spare())
+        return Run(*drawing.kept(), self.log.stop, self.log.lanes_at, error)
 
     def _plan(self, first: int, stop: int) -> tuple[int, Integers, list[int]]:
         """The global rows that come from this rank's feeds, feed by feed, and where each feed's start."""
@@ -141,8 +141,8 @@ class _Drawing:
         self._figures = np.zeros((len(rows), SOURCE + 1), np.int64)
         self._draws: list[Draw] = []
         self._notes: list[Note] = []
-        self._parts: list[Rows] = []
-        self._numbers: list[Integers] = [rows[:0]]
+        self._parts: list[Columns] = []
+        self._numbers: list[Integers] = []
 
     def draw(self, is_shared: bool) -> BaseException | None:
         """Returns what ended the run early."""
@@ -198,7 +198,7 @@ class _Drawing:
             if 0 <= note.row - used < count and self._in_lanes[at + note.row - used]:
                 self._notes.append(note._replace(row=rows.item(note.row - used)))
         if self._wanted is None:
-            self._parts.append(block.rows[used : used + count])
+            self._parts.append(block.rows.take(slice(used, used + count)))
             self._numbers.append(rows)
         elif len(kept := self._wanted[slice(*self._wanted.searchsorted((at, at + count)))]):
             self._parts.append(block.rows.take(kept + (used - at)))
@@ -209,12 +209,15 @@ class _Drawing:
         before, rows, figures = last.totals_at(last.stop), self._rows[drawn], self._figures[drawn]
         return Log(last.books, before, self._first, self._stop, self._draws, rows, figures, self._notes)
 
-    def ours(self) -> tuple[Rows, list[int]]:
-        self._kept, numbers = Rows.join(self._parts), np.concatenate(self._numbers)
+    def kept(self) -> tuple[Rows, list[int], Rows]:
+        """As a Run has them: the rank's rows, their numbers, and the spare row."""
+        if not self._parts:
+            return Rows(), [], Rows()
+        kept, numbers = Columns.join(self._parts), np.concatenate(self._numbers)
         order = numbers.argsort()
-        self._others = order[numbers[order] >= self._stop - 1 - (self._stop - 1 - self._first) % self._step_rows]
+        if self._wanted is None and self._layout.stride == self._layout.world_size:
+            return Rows(kept.take(order)), numbers[order].tolist(), Rows()
+        last_step = self._stop - 1 - (self._stop - 1 - self._first) % self._step_rows
+        spare = order[numbers[order] >= last_step][:1]
         order = order[numbers[order] % self._layout.world_size == self._layout.rank]
-        return self._kept.take(order), numbers[order].tolist()
-
-    def spare(self) -> list[Rows]:
-        return [self._kept.take(self._others[:1])] if self._wanted is not None and len(self._others) else []
+        return Rows(kept.take(order)), numbers[order].tolist(), Rows(kept.take(spare))

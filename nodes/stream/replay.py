@@ -66,6 +66,9 @@ class Replay(Node[Held]):
     read, or as the documents that some of them became.
     """
 
+    _state: State
+    _coming: Iterator[tuple[Held, int, float]] | None
+
     def __init__(self, whole: Whole, blocks: int, key: int | None, share: LaneId | None = None) -> None:
         super().__init__()
         self._whole, self._blocks, self._key, self._share = whole, blocks, key, share or LaneId()
@@ -106,7 +109,7 @@ class Replay(Node[Held]):
 
     def _go_on_from(self, state: State) -> None:
         self._state = state
-        self._coming: Iterator[tuple[Held, int, float]] | None = None
+        self._coming = None
 
     def _state_after(self, epoch: int, block: int, part: float) -> State:
         return {"epoch": epoch, "block": block + 1, "of": self._whole.records, "done": epoch + part}

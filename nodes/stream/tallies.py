@@ -8,29 +8,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.layout import Layout
-from tokenloom.schemas.columns import Columns, Integers
-from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.columns import MALFORMED, NUMBERS, Columns, Integers
 from tokenloom.schemas.position import Counts, CursorPosition, Given, LanePosition
-from tokenloom.schemas.rows import Rows
 
-TargetsIn = Callable[[Columns], Integers | None]
-"""How many targets the batch will have in each row, if that is known."""
 ROWS, TOKENS, DOCUMENTS, TARGETS, UNKNOWN, EPOCH, SOURCE = range(7)
 """The figures of a row. Those before EPOCH add up to a tally, in which UNKNOWN counts the rows without TARGETS."""
+_COLUMNS = np.zeros(SOURCE + 1, np.intp)
+_COLUMNS[[TOKENS, DOCUMENTS, EPOCH]] = list(map(NUMBERS.index, ("tokens", "documents", "epoch")))
 
 
-def figures_of(rows: Rows, source: int, targets_in: TargetsIn | None) -> tuple[Integers, Integers]:
-    """A line for each row, and their epochs."""
-    columns, figures, targets = rows.columns, np.empty((len(rows), SOURCE + 1), np.int64), None
-    with suppress(SchemaError):  # It is raised again by the batch that holds the row.
-        targets = targets_in(columns) if targets_in and len(columns) else None
-    figures[:] = 1, 0, 0, 0, targets is None, 0, source
-    for place, name in (TOKENS, "tokens"), (DOCUMENTS, "documents"), (EPOCH, "epoch"):
-        figures[:, place] = columns.number(name)
-    if targets is not None:
-        figures[:, TARGETS] = targets
-    return figures, figures[:, EPOCH]
+def figures_of(rows: Columns, source: int, targets_in: TargetsIn | None) -> Integers:
+    """A line for each row."""
+    figures, targets = rows.numbers[:, _COLUMNS], None
+    with suppress(*MALFORMED):
+        targets = targets_in(rows) if targets_in and len(rows) else None
+    figures[:, ROWS], figures[:, UNKNOWN], figures[:, SOURCE] = 1, targets is None, source
+    figures[:, TARGETS] = 0 if targets is None else targets
+    return figures
 
 
 class Place(NamedTuple):

@@ -10,7 +10,7 @@ from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.core.node import State
 from tokenloom.nodes.stream.cursor import Block, Cursor
 from tokenloom.nodes.stream.tallies import EPOCH, SOURCE, TOKENS, Note, Place
-from tokenloom.schemas.columns import Integers
+from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
@@ -99,7 +99,7 @@ class Turns:
                 hand.ended, hand.mark = True, _Mark(block.place_after, 0, hand.mark.coming_epoch)
             else:
                 return block
-        return Block(Rows(), np.empty((0, SOURCE + 1), np.int64), notes, self._places({}), StopIteration())
+        return Block(Rows().columns, np.empty((0, SOURCE + 1), np.int64), notes, self._places({}), StopIteration())
 
     def _merged(self, hands: list[_Hand], first: _Hand, notes: list[Note]) -> Block:
         """The rows in the order of their turns, up to the first turn for which no row is at hand."""
@@ -118,7 +118,7 @@ class Turns:
         for number in np.flatnonzero(slots[starts[:-1]] < size).tolist():
             hand, own = hands[number], slots[starts[number] : starts[number + 1]]
             own, block, used = own[own < size], hand.filled(), hand.used
-            parts.append(block.rows[used : used + len(own)])
+            parts.append(block.rows.take(slice(used, used + len(own))))
             figures.append(block.figures[used : used + len(own)])
             notes += [
                 note._replace(row=int(own[note.row - used])) for note in block.notes if 0 <= note.row - used < len(own)
@@ -131,7 +131,7 @@ class Turns:
             hand.mark = _Mark(move.place_after, hand.used, move.epoch)
             self._served[hand.name] += int(move.tokens[len(move.slots)])
         order = np.concatenate([move.slots for move in moves.values()]).argsort()
-        return Block(Rows.join(parts).take(order), np.concatenate(figures)[order], notes, places)
+        return Block(Columns.join(parts).take(order), np.concatenate(figures)[order], notes, places)
 
     def _places(self, moves: Mapping[str, "_Move"]) -> Callable[[int], Place]:
         state = {"weights": self._weights, "served": dict(self._served), "first_epochs": self._first_epochs}

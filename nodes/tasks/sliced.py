@@ -29,7 +29,7 @@ from tokenloom.schemas.reading import Reading
 from tokenloom.schemas.records.chat import SlicedChat
 from tokenloom.schemas.records.document import text_record
 from tokenloom.schemas.records.fields import top_level
-from tokenloom.schemas.rows import Row, RowBlock, Step
+from tokenloom.schemas.rows import Row, RowBlock, Rows, Step
 
 NO_SLICE = -1
 _CHAT_FIELDS, _KEYS = ("messages", "id"), ("role", "content", "split_pos")
@@ -220,10 +220,10 @@ class PadSliced(Collate):
         if variant == "multi_round":
             self._padding["slice_labels"] = NO_SLICE
 
-    def arrays(self, rows: list[Row]) -> dict[str, Any]:
+    def arrays(self, rows: Rows) -> dict[str, Any]:
         width = self._seq_len
-        batch = {name: padded([row.fields[name] for row in rows], pad, width) for name, pad in self._padding.items()}
-        lengths = np.array([[len(row.fields["input_ids"])] for row in rows])
+        batch = {name: padded(rows.views(name), pad, width) for name, pad in self._padding.items()}
+        lengths = np.array(list(map(len, rows.views("input_ids"))))[:, None]
         return batch | {"attention_mask": (np.arange(width) < lengths).astype(np.int64)}
 
     def mask_fillers(self, arrays: dict[str, Any], fillers: list[int]) -> None:

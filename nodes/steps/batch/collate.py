@@ -1,7 +1,6 @@
 """From a step's rows to a batch of tensors."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import chain, repeat
 from operator import sub
 from typing import Any
@@ -14,11 +13,12 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.core.node import Map, Node, upstream
+from tokenloom.nodes.steps.batch.about import about_rows
 from tokenloom.nodes.steps.batch.each_row import has_failed
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
-from tokenloom.schemas.columns import ORIGINS, Columns, Integers
+from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import SchemaError
-from tokenloom.schemas.rows import RowOrigins, Rows, Step
+from tokenloom.schemas.rows import Rows, Step
 
 _DECIDE_TARGETS = {"arrays", "count_targets", "targets_in", "shifted_loss", "encoder_decoder"}
 
@@ -87,9 +87,8 @@ class Collate(Map[Step, Batch]):
         return {}
 
     def apply(self, item: Step) -> Batch:
-        rows = item.rows
-        whole, span = rows.within()
-        about = whole.once(_About, None if rows.is_list else self.targets_in)
+        rows, objective = item.rows, self.objective
+        about, span = about_rows(rows, self.targets_in if objective == "causal" else None)
         if (reads := vars(type(self)).get("reads")) and (unread := about.fields(span.start) - reads):
             name, remedy = type(self).__name__, 'Set "loss" to choose the targets, or write a Collate that uses them.'
             if "labels" in unread:
@@ -106,35 +105,10 @@ class Collate(Map[Step, Batch]):
         if not targets and "labels" in arrays:
             # transformers then divides the summed loss by this, and not by zero.
             arrays["num_items_in_batch"] = 1
-        places = RowOrigins(about.holders[span], about.starts[span], about.stops[span])
         step = item.number, item.epoch, targets, filler, item.global_rows, about.ids[span], self.metrics(item)
         batch = Batch({name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()})
-        batch.info = BatchInfo(*step, places, item.after, self.objective, sum(about.tokens[span]))
+        batch.info = BatchInfo(*step, about.places(span), item.after, objective, sum(about.tokens[span]))
         return batch
-
-
-class _About:
-    """What `info` says of rows, as lists from which each step takes its part."""
-
-    def __init__(self, columns: Columns, targets_in: Callable[[Columns], Integers | None] | None) -> None:
-        is_filler = columns.number("filler") > 0
-        self.fillers: list[bool] = is_filler.tolist()
-        self.tokens: list[int] = np.where(is_filler, 0, columns.number("tokens")).tolist()
-        self.targets: list[int] | None = None
-        with suppress(SchemaError):  # It is raised again by the batch that holds the row.
-            if targets_in and (targets := targets_in(columns)) is not None:
-                self.targets = np.where(is_filler, 0, targets).tolist()
-        self.holders, self.starts, self.stops = (column.tolist() for column in columns.spans(ORIGINS))
-        self._others, self._names = columns.others(), frozenset(columns.names[1:])
-        self.ids = columns.views("id")
-        if columns.has("extras"):
-            # A packed row gives the list of its documents' ids.
-            pairs = zip(self.ids, columns.views("extras"), strict=True)
-            self.ids = [own if extras is None else [one.get("id") for one in extras] for own, extras in pairs]
-
-    def fields(self, row: int) -> frozenset[str]:
-        others = self._others[row] if self._others else None
-        return self._names.union(others) if others else self._names
 
 
 def padded(
@@ -146,7 +120,7 @@ def padded(
     if (longest := max(lengths, default=width)) > width:
         raise SchemaError(f"A row has {longest} values, but the batch is {width} wide. Check each step's seq_len.")
     if (shortest := min(lengths, default=width)) < width:
-        padding = np.full(width - shortest, value, dtype)
+        padding: NDArray[Any] = np.full(width - shortest, value, dtype)
         pads = map(padding.__getitem__, map(slice, map(sub, repeat(width), lengths)))
         arrays = list(map(np.asarray, arrays, repeat(dtype)))
         arrays = list(chain.from_iterable(zip(*((pads, arrays) if left else (arrays, pads)), strict=True)))

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
@@ -16,13 +16,14 @@ from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.batch.collate import Collate, padded
 from tokenloom.schemas.batch import FLASH_KEYS
-from tokenloom.schemas.columns import Columns, Integers, Ragged
+from tokenloom.schemas.columns import MALFORMED, Columns, Integers, Ragged
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.rows import Row, Rows, Step
 
 _OFFSETS_AT_ONCE = 16
+_DTYPE, _PLAIN = attrgetter("dtype"), {np.dtype(np.int32)}
 
 
 class LabelPacked(Collate):
@@ -72,11 +73,9 @@ class LabelPacked(Collate):
             ids = np.frombuffer(b"".join(layout.ids[span]), np.int32).astype(np.int64).reshape(-1, width)
         else:
             ids = padded(layout.ids[span], self._pad_id, width)
-        labels = (
-            ids.copy()
-            if layout.loss is None
-            else np.where(padded(layout.loss[span], 0, width, dtype=bool), ids, ignore)
-        )
+        labels = ids.copy() if layout.are_full else padded(layout.ids[span], ignore, width)
+        if layout.loss is not None:
+            np.copyto(labels, ignore, where=~padded(layout.loss[span], False, width, dtype=np.bool_))
         first, last = layout.firsts[span.start], layout.firsts[span.stop]
         pieces, edges = layout.pieces[first:last], layout.edges[first : last + 1] - span.start * width
         positions = np.ndarray(ids.shape, np.int64, bytearray().join(layout.positions[first:last]))
@@ -96,7 +95,7 @@ class LabelPacked(Collate):
         whole, span = rows.within()
         try:
             return whole.once(_Layout, self._seq_len, self.isolate), span
-        except SchemaError:  # The row may be another step's.
+        except MALFORMED:
             return _Layout(rows.columns, self._seq_len, self.isolate), slice(0, len(rows))
 
     def _flash_keys(self, edges: Integers, longest: int) -> dict[str, Any]:
@@ -139,21 +138,17 @@ class _Layout:
         pieces, firsts = _pieces_of(rows, lengths if isolate else np.full(len(rows), width), isolate)
         if isolate and len(short):
             pieces = np.insert(pieces, firsts[short + 1], width - lengths[short])
-            firsts = firsts + offsets_of(lengths < width)
-        self.are_plain = not len(short) and rows.is_column("input_ids") and _are_plain(rows.spans("input_ids").holder)
-        """Whether the rows' bytes are the batch's ids."""
-        self.loss = rows.loss() if len(short) or is_filler.any() or rows.has("loss") else None
+            firsts = firsts + short.searchsorted(np.arange(len(firsts)))
+        self.are_full = not len(short)
+        self.are_plain = self.are_full and rows.is_column("input_ids") and set(map(_DTYPE, self.ids)) == _PLAIN
+        """Whether the rows' bytes can be joined as they are."""
+        self.loss = rows.loss() if is_filler.any() or rows.has("loss") else None
         if self.loss is not None and is_filler.any():
             self.loss = [own[:0] if filler else own for own, filler in zip(self.loss, is_filler, strict=True)]
         self.pieces: list[int] = pieces.tolist()
         self.firsts: list[int] = firsts.tolist()
         self.edges = offsets_of(pieces)
         self.positions = list(map(_counting_to(width).__getitem__, map(slice, self.pieces)))
-
-
-def _are_plain(holders: NDArray[np.object_]) -> bool:
-    arrays = dict(zip(map(id, holders), holders, strict=True)).values()
-    return all(array.dtype == np.int32 and array.flags.c_contiguous for array in arrays)
 
 
 @lru_cache(maxsize=4)

@@ -91,7 +91,7 @@ class InBlocks(Stage[Row, Rows]):
         if self._last.error:
             raise self._last.error
         self._state = self._last.state_after(len(self._last.rows))
-        return self._last.rows
+        return Rows(self._last.rows)
 
 
 class ReadyRows(Map[Row, Row]):

@@ -1,14 +1,14 @@
 """Batches whose targets are one token ahead of their inputs, and their metrics."""
 
 from collections import Counter
-from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.steps.batch.collate import Collate, padded
-from tokenloom.schemas.rows import Row, Step
+from tokenloom.schemas.rows import Rows, Step
 
 
 class ShiftTargets(Collate):
@@ -19,12 +19,13 @@ class ShiftTargets(Collate):
         self.refuse_hidden_tokens()
         self._seq_len, self._pad_id = seq_len, pad_id
 
-    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
-        ids, width = [row.fields["input_ids"] for row in rows], self._seq_len
+    def arrays(self, rows: Rows) -> dict[str, Any]:
+        ids, loss, width = rows.views("input_ids"), rows.views("loss"), self._seq_len
+        inputs, targets = itemgetter(slice(width)), itemgetter(slice(1, None))
         return {
-            "input_tokens": padded([row[:width] for row in ids], self._pad_id, width, dtype=np.int32),
-            "target_tokens": padded([row[1:] for row in ids], self._pad_id, width, dtype=np.int32),
-            "loss_masks": padded([row.fields["loss"][1:] for row in rows], 0, width, dtype=np.float32),
+            "input_tokens": padded(list(map(inputs, ids)), self._pad_id, width, dtype=np.int32),
+            "target_tokens": padded(list(map(targets, ids)), self._pad_id, width, dtype=np.int32),
+            "loss_masks": padded(list(map(targets, loss)), 0, width, dtype=np.float32),
         }
 
     def mask_fillers(self, arrays: dict[str, Any], fillers: list[int]) -> None:
@@ -36,7 +37,7 @@ class ShiftTargets(Collate):
     def metrics(self, step: Step) -> dict[str, float]:
         lanes = step.after.lanes.values()
         by_source: Counter[str] = Counter()
-        for row in step.rows:
+        for row in step.rows if step.rows.is_list or any(step.rows.views("sources")) else ():
             by_source.update(None if row.filler else row.fields.get("sources"))
         return {
             "dataset_example_index": sum(given.documents for lane in lanes for given in lane.tallies.values()),
