@@ -41,7 +41,9 @@ def memory_bytes(maker: LaneMaker, expansions: Mapping[str, float]) -> float:
             if share > buffers.window or not chains.options.shuffle:
                 files = math.ceil(len(source.files) / fit.shares[name]) if packed else math.inf
                 each += min(files, buffers.open_splits) * (_OPEN_ARCHIVE_BYTES if packed else _OPEN_RANGE_BYTES)
-        total += each * fit.shares_in(name, chains.layout.own_lanes)
+        is_kept = source.size * expansion <= buffers.held_bytes and not chains.epochs.rewind
+        if shares := fit.shares_in(name, chains.layout.own_lanes):
+            total += max(each * shares, source.size * expansion * is_kept)
     return total
 
 

@@ -1,16 +1,18 @@
 """Keyed randomness. It depends on no generator's state and on no library's version, so streams never drift."""
 
 from collections.abc import Callable
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.schemas.columns import ORIGINS
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.origins import Origins
-from tokenloom.schemas.rows import Row
+from tokenloom.schemas.rows import Row, Rows
 
 Integers = NDArray[np.integer[Any]]
 
@@ -19,21 +21,28 @@ def key_of(*parts: int | str) -> int:
     return int.from_bytes(blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8).digest())
 
 
-def random_for(item: Row | Records | Documents, seed: int, purpose: str, size: int = 1) -> NDArray[np.float64]:
-    """Random numbers in [0, 1): `size` for a row, or [n, size] for a block of n records or documents.
+def random_for(item: Row | Rows | Records | Documents, seed: int, purpose: str, size: int = 1) -> NDArray[np.float64]:
+    """Random numbers in [0, 1): `size` for a row, or [n, size] for a block of n records, documents or rows.
 
     They depend on the seed, the purpose, the source, the epoch and the place in the data alone. So they are new in each
     epoch, and the same on any rank and after any resume. Give each use of them a `purpose` of its own.
     """
     if isinstance(item, Row):
-        # A filler may come from nowhere.
-        if not item.origins:
-            return uniform(key_of(seed, purpose, item.offset), np.arange(size))
-        file, position = item.origins[0]
-        key = key_of(seed, purpose, file.source, item.epoch, file.name, position, item.offset)
-        return uniform(key, np.arange(size))
+        return uniform(_key_of_row(seed, purpose, item.origins, item.epoch, item.offset), np.arange(size))
+    if isinstance(item, Rows):
+        rows = item.columns
+        about = rows.views(ORIGINS), rows.number("epoch").tolist(), rows.number("offset").tolist()
+        keys = np.fromiter(map(partial(_key_of_row, seed, purpose), *about), np.uint64, len(rows))
+        return uniform(keys[:, None], np.arange(size))
     of_records = hashes(*keyed(item.origins, lambda file: key_of(seed, purpose, file.source, item.epoch, file.name)))
     return uniform(of_records[:, None], np.arange(size))
+
+
+def _key_of_row(seed: int, purpose: str, origins: Origins, epoch: int, offset: int) -> int:
+    if not origins:  # A filler may come from nowhere.
+        return key_of(seed, purpose, offset)
+    file, position = origins[0]
+    return key_of(seed, purpose, file.source, epoch, file.name, position, offset)
 
 
 def keyed(origins: Origins, key_for: Callable[[DataFile], int]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:

@@ -23,6 +23,7 @@ from tokenloom.tools.benchmarks.ours import pretrain, steps_in
 
 _SMALL_ID = 1 << 16
 """The small source's ids start above any in a token file."""
+_MOST_STEPS, _MOST_SECONDS = 2000, 20
 
 
 def times_seen(tokens: str, records: int, weight: float | None, lanes: int) -> Figures:
@@ -45,7 +46,7 @@ def tiny_source(corpus: str, tokenizer: str, tokens: str, weight: float) -> Figu
     """It has the first 80 characters of 20 records. The run ends with the corpus's first epoch or before."""
     with TemporaryDirectory() as folder:
         tiny = Path(folder, "tiny.jsonl")
-        tiny.write_bytes(_lines({"text": text[:80]} for text in texts_of(files_of(corpus)[0])[:20]))
+        tiny.write_bytes(_tiny(corpus))
         mix = {"large": {"data": corpus, "weight": 1 - weight}, "tiny": {"data": tiny, "weight": weight}}
         with pretrain(mix, tokenizer=tokenizer, max_epochs=1e9) as loader:
             started = time.process_time()
@@ -53,12 +54,47 @@ def tiny_source(corpus: str, tokenizer: str, tokens: str, weight: float) -> Figu
             return {"tokens": steps * BATCH_SIZE * SEQ_LEN, "cpu_seconds": time.process_time() - started}
 
 
+def among_ranks(
+    large: str, corpus: str, tokenizer: str, world_size: int, sizes: list[int], suffix: str = ""
+) -> Figures:
+    """A step of one rank with one lane, once the small sources have been read. Each of those has a weight of 0.1.
+
+    `sizes` are their stored bytes, or 0 for the first 80 characters of 20 records.
+    """
+    with TemporaryDirectory() as folder:
+        mix: dict[str, Any] = {"large": {"data": large, "weight": 1 - 0.1 * len(sizes)}}
+        for size in sizes:
+            path = Path(folder, f"{size}.jsonl{suffix}")
+            path.write_bytes(_start_of(corpus, size, suffix) if size else _tiny(corpus))
+            mix[str(size)] = {"data": path, "weight": 0.1}
+        place = {"lanes": world_size, "world_size": world_size, "rank": 1}
+        with pretrain(mix, tokenizer=tokenizer, max_epochs=1e12, **place, **NO_THREADS) as loader:
+            batches = iter(loader)
+            while any(loader.stats()["sources"].get(str(size), {"epochs": 0})["epochs"] < 1.2 for size in sizes):
+                next(batches)
+            steps, started = 0, time.process_time()
+            while steps < _MOST_STEPS and time.process_time() < started + _MOST_SECONDS:
+                steps += bool(next(batches))
+            return {"step_seconds": (time.process_time() - started) / steps}
+
+
+def _tiny(corpus: str) -> bytes:
+    return _lines({"text": text[:80]} for text in texts_of(files_of(corpus)[0])[:20])
+
+
+def _start_of(corpus: str, size: int, suffix: str) -> bytes:
+    """So many stored bytes of the corpus, or twice the corpus if that is less."""
+    stored, content = zstandard.compress if suffix else bytes, b""
+    for file in files_of(corpus) * 2:
+        content += decompressed(file)
+        if (whole := len(stored(content))) >= size:
+            break
+    return bytes(stored(content[: content.rindex(b"\n", 0, size * len(content) // whole) + 1]))
+
+
 def hundred_sources(out: str, corpus: str, suffix: str, files: int = 100) -> None:
-    """Hard links to one file, of 30 MB of the corpus as it is stored, or of twice the corpus if that is less."""
-    content = b"".join(map(decompressed, files_of(corpus))) * 2
-    stored = zstandard.compress if suffix else bytes
-    content = content[: content.rindex(b"\n", 0, 30_000_000 * len(content) // len(stored(content))) + 1]
-    Path(f"{out}.first").write_bytes(stored(content))
+    """Hard links to one file, of 30 MB as it is stored."""
+    Path(f"{out}.first").write_bytes(_start_of(corpus, 30_000_000, suffix))
     for number in range(files):
         Path(out, str(number)).mkdir(parents=True)
         os.link(f"{out}.first", Path(out, str(number), f"0.jsonl{suffix}"))
