@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
@@ -16,7 +18,7 @@ from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
 from tokenloom.nodes.steps.chat.reader import ChatReader, Task
 from tokenloom.nodes.steps.chat.record_fields import Conventions
 from tokenloom.nodes.steps.chat.roles import Roles
-from tokenloom.nodes.steps.chat.span_tokenizer import Example
+from tokenloom.nodes.steps.chat.span_tokenizer import Example, Examples
 from tokenloom.nodes.steps.chat.template import ANY_DAY, DATE, digest_of_sources, prints_date, sources_of
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError, RecordError
@@ -29,6 +31,14 @@ class Limits(NamedTuple):
     seq_len: int
     overlong: str
     min_length: int
+
+
+def surely_within(examples: Examples, limits: Limits) -> NDArray[np.bool_]:
+    """For each, whether `within_limits` would leave it as it is."""
+    starts, lengths = examples.offsets[:-1], np.diff(examples.offsets)
+    targets = np.append(examples.loss, False)
+    targets[starts] = False
+    return np.logical_or.reduceat(targets, starts) & (lengths >= limits.min_length) & (lengths <= limits.seq_len)
 
 
 def within_limits(sides: Sequence[Example], limits: Limits, cut_at: int | None = None) -> Sequence[Example]:

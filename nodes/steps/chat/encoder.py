@@ -1,7 +1,8 @@
 """The chat encoder: the ids of `apply_chat_template`, and which of them have loss."""
 
 import json
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import date
 from typing import Any
 
@@ -9,9 +10,10 @@ from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.steps.chat.align import Span, by_frames, by_gaps
 from tokenloom.nodes.steps.chat.dialect import Dialect
 from tokenloom.nodes.steps.chat.shape import Closers, Shape, cannot_tell
-from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, END_OF_THOUGHT, Skeleton
+from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, END_OF_THOUGHT, MARK, Skeleton
 from tokenloom.nodes.steps.chat.span_tokenizer import Rendered, SpanTokenizer
 from tokenloom.nodes.steps.chat.spelling import Spellings
+from tokenloom.nodes.steps.chat.stencil import Outline, Plain, Stencil
 from tokenloom.nodes.steps.chat.template import Template, is_flat, is_plain
 from tokenloom.nodes.steps.chat.turn_tokens import Stops, TurnTokens
 from tokenloom.nodes.steps.tokens.encoder import Encoder
@@ -60,7 +62,49 @@ class ChatEncoder:
         self._escaped = self._spellings if self._escapes else Spellings(encoder, self._turn_tokens.all, placeholders)
         self.tokenize = SpanTokenizer(encoder, self._escaped).tokenize
         self._shapes: dict[Any, Shape] = {}
+        self._stencils: dict[Outline, Stencil | None] = {}
         self._messages_in_shapes = 0
+        telling = {*encoder.special.values(), *self._turn_tokens.all, *self._stops.headers, END_OF_THOUGHT}
+        self._needs_care = Spellings(encoder, telling).occur_in
+
+    def render_plain(self, chats: Sequence[Plain]) -> list[Rendered | None]:
+        """What `render` gives, for those that a stencil is sure to fit. It neither raises nor counts."""
+        alike = defaultdict(list)
+        for number, (outline, words) in enumerate(chats):
+            if not self._needs_care("\0".join(words)):
+                alike[outline].append(number)
+        texts: list[Rendered | None] = [None] * len(chats)
+        for outline, numbers in alike.items():
+            if (stencil := self._stencils.get(outline, False)) is False:
+                stencil = self._stencil_of(outline)
+                self._make_room(len(outline.roles))
+                self._stencils[outline] = stencil
+            if stencil:
+                for number, text in zip(numbers, stencil.fill([chats[n][1] for n in numbers]), strict=True):
+                    texts[number] = text
+        return texts
+
+    def _stencil_of(self, outline: Outline) -> Stencil | None:
+        chat, size = outline.marked(), len(outline.roles)
+        if not (whole := self.template.trace(chat.messages, size)):
+            return None
+        try:
+            rendered, frames = self.render(chat), self._shape_of(chat, True).frames
+        except Exception:  # `render` tells of it for each chat.
+            return None
+        text, questions = whole
+        # Before a blank frame, `by_frames` could take trimmed words for whole ones.
+        gaps = zip(MARK.findall(text), frames[1:-1], strict=False)
+        if MARK.split(text)[::2] != frames or any(int(mark, 16) >= size and not gap.strip() for mark, gap in gaps):
+            return None
+        if self.train_on == "after_prompt":
+            prompt = self.template.trace(chat.messages[: _first_after_prompt(chat)], size)
+            if not (prompt and prompt[0] and text.startswith(prompt[0])):
+                return None
+            questions += prompt[1]
+        stencil = Stencil(Rendered(text + rendered.text[len(text) :], rendered.spans), questions, size)
+        # One that fits hardly any words would only cost time.
+        return stencil if stencil.fill([tuple(f"Any words, {number}." for number in range(size))])[0] else None
 
     def render(self, chat: Chat) -> Rendered:
         """Raises a RecordError rather than guess a span."""
@@ -139,7 +183,7 @@ class ChatEncoder:
         return spans
 
     def _end_of_prompt(self, chat: Chat, text: str, shape: Shape, plain: bool) -> int:
-        last = len(chat.messages) - 1 if chat.parts_at is None else max(chat.since, chat.parts_at)
+        last = _first_after_prompt(chat)
         prompt = self.template.attempt(chat._replace(messages=chat.messages[:last]))
         if text.startswith(prompt) and (prompt or not last):
             return len(prompt)
@@ -156,13 +200,21 @@ class ChatEncoder:
             outline = json.dumps(Skeleton(chat).messages, default=repr)
         key = outline, chat.tools is None, chat.variables and repr(chat.variables)
         if (shape := self._shapes.get(key)) is None:
-            if len(self._shapes) >= _MOST_SHAPES or self._messages_in_shapes >= _MOST_MESSAGES_IN_SHAPES:
-                self._shapes, self._messages_in_shapes = {}, 0
-            self._messages_in_shapes += len(chat.messages)
+            self._make_room(len(chat.messages))
             skeleton = Skeleton(chat)
             marked = Chat(skeleton.messages, chat.tools and [ANY_TOOL], chat.variables)
             shape = self._shapes[key] = Shape(self.template, self._closers, marked, skeleton.slots)
         return shape
+
+    def _make_room(self, messages: int) -> None:
+        is_full = max(len(self._shapes), len(self._stencils)) >= _MOST_SHAPES
+        if is_full or self._messages_in_shapes >= _MOST_MESSAGES_IN_SHAPES:
+            self._shapes, self._stencils, self._messages_in_shapes = {}, {}, 0
+        self._messages_in_shapes += messages
+
+
+def _first_after_prompt(chat: Chat) -> int:
+    return len(chat.messages) - 1 if chat.parts_at is None else max(chat.since, chat.parts_at)
 
 
 def _disguised(chat: Chat, spellings: Spellings) -> Chat:

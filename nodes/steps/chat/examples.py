@@ -1,8 +1,7 @@
 """From records to tokenized chats, and to pairs of them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
-from itertools import islice, pairwise
+from collections.abc import Collection, Sequence
+from itertools import compress, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -12,16 +11,17 @@ from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
-from tokenloom.nodes.io.records.each import DROP, each_record
+from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import is_empty
-from tokenloom.nodes.steps.chat.base import ChatNode, Limits, refuse_without_template, within_limits
+from tokenloom.nodes.steps.chat.base import ChatNode, Limits, refuse_without_template, surely_within, within_limits
 from tokenloom.nodes.steps.chat.consistency import consistency_of
+from tokenloom.nodes.steps.chat.encoder import ChatEncoder
 from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
-from tokenloom.nodes.steps.chat.reader import Task
+from tokenloom.nodes.steps.chat.reader import Reading, Task
 from tokenloom.nodes.steps.chat.record_fields import id_of
 from tokenloom.nodes.steps.chat.skeleton import too_many
-from tokenloom.nodes.steps.chat.span_tokenizer import Example, Rendered
-from tokenloom.nodes.steps.tokens.documents import documents_of
+from tokenloom.nodes.steps.chat.span_tokenizer import Example, Examples, Rendered
+from tokenloom.nodes.steps.chat.stencil import Plain, as_plain
 from tokenloom.nodes.steps.tokens.ready_ids import Vocabulary
 from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, ready_documents
 from tokenloom.schemas.errors import RecordError
@@ -31,55 +31,111 @@ from tokenloom.schemas.records.chat import Chat
 from tokenloom.schemas.rows import Row, RowBlock
 
 Fields = dict[str, Any]
-Sides = Sequence[Rendered | Example]
+Side = Rendered | Example
+Draft = tuple[Reading | None, list[Plain]]
+"""What is known of a record before its turn: how it reads, if that was needed, and its chats if all are plain."""
 _MOST_SPLIT_MESSAGES = 100_000
 """Each exchange repeats all those before it, so their sum grows with the square of a chat's length."""
 _NO_LABELS = 'Give it "labels" or a "completion_mask", or pass train_on="all" for loss on every token.'
 
 
 class _Encode(ChatNode[Out]):
+    sides_in_row = 1
+    """They are kept or dropped together."""
+
     @checks_keywords
     def __init__(self, source: BaseNode[Records], *arguments: Any, with_records: bool = False, **keywords: Any) -> None:
         super().__init__(source, *arguments, **keywords)
         self._with_records = with_records
 
-    def render(self, record: Any) -> list[Sides]:
-        """The record's rows, each as the texts or ready examples that are kept or dropped together."""
+    def arranged(self, chats: list[Chat]) -> list[Chat]:
+        """From a record's chats, those to render: row after row."""
         raise NotImplementedError
 
     def fields_of(self, record: Any) -> Fields:
         return {"id": id_of(record), "record": record} if self._with_records else {"id": id_of(record)}
 
-    def encoded(self, block: Records) -> Records:
-        """Each row that is kept, as its examples and its other fields."""
-        records = each_record(block, lambda record: (self.render(record), self.fields_of(record)))
-        sides = [side for rows, _ in records.values for row in rows for side in row]
-        examples = self._tokenized(sides)
-        values, numbers = [], []
-        for number, (rows, fields) in enumerate(records.values):
-            for row in rows:
-                values.append((list(islice(examples, len(row))), fields))
-                numbers.append(number)
-        return each_record(Records(values, records.origins.take(numbers), block.epoch), partial(_kept, self.limits))
+    def encoded(self, block: Records) -> tuple[Examples, Records]:
+        """The examples of the rows that are kept, and each row's other fields."""
+        readings, plain, ends = [], list[Plain](), [0]
+        for reading, chats in map(self.draft, block.values):
+            readings.append(reading)
+            plain += chats
+            ends.append(len(plain))
+        texts = self.chats.render_plain(plain) if isinstance(self.chats, ChatEncoder) else []
+        sides: list[Side] = []
+        fields: list[Fields] = []
 
-    def _tokenized(self, sides: Sides) -> Iterator[Example]:
+        # Whatever can raise or count is done here, in the order of the records.
+        def finish(number: int) -> int:
+            record, reading = block.values[number], readings[number]
+            own: Sequence[Any] = texts[ends[number] : ends[number + 1]]
+            if not (own and all(own)):
+                own = self.render(record, reading)
+            elif reading:
+                self.reader.accept(reading)
+            rows = len(own) // self.sides_in_row
+            fields.extend([self.fields_of(record)] * rows)
+            sides.extend(own)
+            return rows
+
+        counts = each_record(Records(list(range(len(readings))), block.origins), finish)
+        origins = counts.origins.take(np.repeat(np.arange(len(counts.values)), counts.values))
+        return self._limited(self._tokenized(sides), Records(fields, origins, block.epoch))
+
+    def draft(self, record: Any) -> Draft:
+        if isinstance(self.chats, ChatEncoder):
+            try:
+                reading = self.reader.read(record)
+                return reading, list(map(as_plain, self.arranged(reading.chats))) if reading.is_usual else []
+            except Exception:  # `render` raises it again, in its turn.
+                pass
+        return None, []
+
+    def render(self, record: Any, reading: Reading | None) -> Sequence[Side]:
+        """For a record that no stencil fits."""
+        chats = self.reader.accept(reading or self.reader.read(record))
+        return [self.chats.render(chat) for chat in self.arranged(chats)]
+
+    def _tokenized(self, sides: Sequence[Side]) -> Examples:
         chats, texts = self.chats, [side for side in sides if isinstance(side, Rendered)]
-        examples = iter(chats.tokenize(texts))
+        tokenized = chats.tokenize(texts)
+        if isinstance(chats, ChatEncoder) and len(texts) == len(sides):
+            return tokenized
+        examples = iter(tokenized)
         if isinstance(chats, JoinedEncoder):
             examples = map(chats.ended, map(chats.started, examples), texts)
-        return (next(examples) if isinstance(side, Rendered) else side for side in sides)
+        return Examples.of([next(examples) if isinstance(side, Rendered) else side for side in sides])
+
+    def _limited(self, examples: Examples, rows: Records) -> tuple[Examples, Records]:
+        width, lengths = self.sides_in_row, np.diff(examples.offsets)
+        is_sound = surely_within(examples, self.limits).reshape(-1, width).all(1)
+        if width == 2:
+            is_sound &= lengths[::2] != lengths[1::2]
+        doubtful = np.flatnonzero(~is_sound).tolist()
+        changes: dict[int, Example | None] = {row * width + n: None for row in doubtful for n in range(width)}
+
+        def settle(row: int) -> None:
+            numbers = range(row * width, (row + 1) * width)
+            if sides := _kept([examples[number] for number in numbers], self.limits):
+                changes.update(zip(numbers, sides, strict=True))
+                is_sound[row] = True
+
+        each_record(Records(doubtful, rows.origins.take(doubtful)), settle)
+        fields = list(compress(rows.values, is_sound.tolist()))
+        return examples.replaced(changes), Records(fields, rows.origins.take(np.flatnonzero(is_sound)), rows.epoch)
 
 
 def _are_equal(sides: Sequence[Example]) -> bool:
     return sides[0].ids.tobytes() == sides[1].ids.tobytes()
 
 
-def _kept(limits: Limits, row: tuple[Any, Fields]) -> Any:
-    sides = within_limits(row[0], limits)
+def _kept(sides: Sequence[Example], limits: Limits) -> Sequence[Example]:
+    sides = within_limits(sides, limits)
     if len(sides) == 2 and _are_equal(sides):
         count("dropped/equal_sides")
-        return DROP
-    return (sides, row[1]) if sides else DROP
+        return ()
+    return sides
 
 
 class EncodeChats(_Encode[Documents]):
@@ -101,28 +157,27 @@ class EncodeChats(_Encode[Documents]):
     def fields_used(self, record: Any) -> Collection[str]:
         return record.keys() & {*READY_FIELDS, "id", "uuid"} if self._is_ready(record) else super().fields_used(record)
 
-    def render(self, record: Any) -> list[Sides]:
-        if self._is_ready(record):
-            self.reader.unused.report(record, READY_FIELDS)
-            return [[one] for one in _ready_examples(record, self._vocabulary, self.train_on, self._split_turns)]
-        chats = self.reader.chats(record)
-        if self._split_turns:
-            chats = [part for chat in chats for part in _exchanges(chat)]
-        return [[self.chats.render(chat)] for chat in chats]
+    def arranged(self, chats: list[Chat]) -> list[Chat]:
+        return [part for chat in chats for part in _exchanges(chat)] if self._split_turns else chats
+
+    def draft(self, record: Any) -> Draft:
+        if not self._split_turns and (chat := self.reader.plain(record)):
+            return None, [chat]
+        return (None, []) if _has_ids(record) else super().draft(record)
+
+    def render(self, record: Any, reading: Reading | None) -> Sequence[Side]:
+        if not self._is_ready(record):
+            return super().render(record, reading)
+        self.reader.unused.report(record, READY_FIELDS)
+        return _ready_examples(record, self._vocabulary, self.train_on, self._split_turns)
 
     def _is_ready(self, record: Any) -> bool:
         """Ids without labels give way to a chat beside them, which knows what has loss."""
         return _has_ids(record) and (_has_labels(record) or not self.reader.fields_used(record))
 
     def apply(self, item: Records) -> Documents:
-        rows = self.encoded(item)
-        return documents_of(
-            [[example.ids] for (example,), _ in rows.values],
-            rows.origins,
-            item.epoch,
-            losses=[[example.loss] for (example,), _ in rows.values],
-            extras=[fields for _, fields in rows.values],
-        )
+        examples, rows = self.encoded(item)
+        return Documents(examples.ids, examples.offsets, rows.origins, item.epoch, examples.loss, rows.values)
 
 
 def _exchanges(chat: Chat) -> list[Chat]:
@@ -160,6 +215,7 @@ class EncodePairs(_Encode[RowBlock]):
     """Each pair becomes a row with "chosen", "chosen_loss", "rejected" and "rejected_loss"."""
 
     gives = RowBlock
+    sides_in_row = 2
 
     @checks_keywords
     def __init__(
@@ -174,19 +230,18 @@ class EncodePairs(_Encode[RowBlock]):
         super().__init__(source, *arguments, train_on=train_on, **keywords)
         self._consistency = consistency
 
-    def render(self, record: Any) -> list[Sides]:
-        if not (sides := self.reader.chats(record)):
-            return []
-        parts_at = _where_they_part(*sides)
-        return [[self.chats.render(side if parts_at is None else side._replace(parts_at=parts_at)) for side in sides]]
+    def arranged(self, chats: list[Chat]) -> list[Chat]:
+        parts_at = _where_they_part(*chats) if chats else None
+        return chats if parts_at is None else [side._replace(parts_at=parts_at) for side in chats]
 
     def fields_of(self, record: Any) -> Fields:
         fields = super().fields_of(record)
         return fields | {"consistency": consistency_of(record)} if self._consistency else fields
 
     def apply(self, item: Records) -> RowBlock:
-        pairs, rows = self.encoded(item), []
-        for ((chosen, rejected), fields), origin in zip(pairs.values, pairs.origins.singly(), strict=True):
+        examples, pairs = self.encoded(item)
+        sides, rows = iter(examples), []
+        for chosen, rejected, fields, origin in zip(sides, sides, pairs.values, pairs.origins.singly(), strict=True):
             fields |= {"chosen": chosen.ids, "chosen_loss": chosen.loss}
             fields |= {"rejected": rejected.ids, "rejected_loss": rejected.loss}
             rows.append(Row(fields, origin, len(chosen.ids) + len(rejected.ids), item.epoch))

@@ -1,6 +1,8 @@
 """From a record to the chats that the encoder renders, with a report of what is left over."""
 
 from collections.abc import Collection
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tokenloom.nodes.core.ledger import count
@@ -12,7 +14,8 @@ from tokenloom.nodes.steps.chat.marks import LOSS_FLAGS, refuse_other_marks
 from tokenloom.nodes.steps.chat.normalise import normalise
 from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder, as_they_are
 from tokenloom.nodes.steps.chat.record_fields import Conventions
-from tokenloom.nodes.steps.chat.roles import USUAL_ROLES, unknown_role
+from tokenloom.nodes.steps.chat.roles import USUAL_ROLES, Roles, unknown_role
+from tokenloom.nodes.steps.chat.stencil import Outline, Plain
 from tokenloom.nodes.steps.chat.template import MANY_MESSAGES
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
@@ -22,6 +25,8 @@ _REMEDIES = dict.fromkeys(MEDIA_FIELDS, "it to graphs.multimodal as a modality's
 }
 _COPIES = ("prompt", "text", "messages")
 """Many datasets keep a second copy of the question or the chat under these names."""
+_LISTS = {"messages": ("role", "content"), "conversations": ("from", "value")}
+"""The commonest fields of whole chats, with the keys of their messages."""
 Record = dict[str, Any]
 
 
@@ -34,6 +39,14 @@ class Task(NamedTuple):
     """Fields that the node reads itself, and so are no part of the chat."""
 
 
+class Reading(NamedTuple):
+    record: Record
+    chats: list[Chat]
+    used: set[str]
+    is_usual: bool
+    """Whether the chats hold nothing to adapt, to report, to refuse or to drop."""
+
+
 class ChatReader:
     def __init__(self, encoder: ChatEncoder | JoinedEncoder, task: Task, conventions: Conventions) -> None:
         self._encoder, self._task, self._conventions = encoder, task, conventions
@@ -41,13 +54,22 @@ class ChatReader:
         self._blanks = {"", *encoder.stop_tokens}
         self._longest_blank = max(map(len, self._blanks))
         self.unused = UnusedFields(conventions.ignored, _REMEDIES)
+        self._only_list = lru_cache(maxsize=64)(partial(_only_list, conventions.named))
+        self._outline = lru_cache(maxsize=256)(partial(_outline, conventions.roles))
 
     def chats(self, record: Any) -> list[Chat]:
         """One chat, both sides of a pair, or none for a record that is dropped."""
+        return self.accept(self.read(record))
+
+    def read(self, record: Any) -> Reading:
+        """The first half of `chats`, which counts nothing."""
         record = self._flat(record)
         chats, used = self._read(record, self._task.pairs, self._conventions)
+        return Reading(record, chats, used, all(map(self._is_usual, chats)))
+
+    def accept(self, reading: Reading) -> list[Chat]:
+        record, chats, used, is_usual = reading
         inner: list[str] = []
-        is_usual = all(map(self._is_usual, chats))
         if isinstance(encoder := self._encoder, ChatEncoder):
             if not self._task.media and not MEDIA_FIELDS.keys().isdisjoint(record):
                 refuse_placeholders(record, chats)
@@ -65,6 +87,14 @@ class ChatReader:
             count(f"dropped/empty_{reason}")
             return []
         return chats
+
+    def plain(self, record: Any) -> Plain | None:
+        """The chat of a record that only lists the usual roles' words in turn, and so needs no normalising."""
+        if type(record) is not dict or not (name := self._only_list(*record)) or type(record[name]) is not list:
+            return None
+        said = self._said(record[name], *_LISTS[name])
+        outline = said and self._outline(*said[0])
+        return (outline, tuple(said[1])) if said and outline else None
 
     def fields_used(self, record: Any) -> Collection[str]:
         if not isinstance(record, dict):
@@ -85,17 +115,23 @@ class ChatReader:
         return _unnested({name: value for name, value in record.items() if name not in own} if own else record)
 
     def _is_usual(self, chat: Chat) -> bool:
-        """Whether it holds nothing to adapt, to report, to refuse or to drop."""
-        for message in chat.messages:
-            if (
-                len(message) != 2
-                or message["role"] not in USUAL_ROLES
-                or type(words := message.get("content")) is not str
-            ):
-                return False
-            if len(words := words.strip()) <= self._longest_blank and words in self._blanks:
-                return False
-        return not (chat.tools or chat.variables) and len(chat.messages) <= MANY_MESSAGES
+        said = None if chat.tools or chat.variables else self._said(chat.messages, "role", "content")
+        return said is not None and USUAL_ROLES.issuperset(said[0])
+
+    def _said(self, messages: list[Any], role_key: str, content_key: str) -> tuple[list[str], list[str]] | None:
+        """The roles and the words, if the messages have nothing else and none is blank."""
+        roles, said, longest_blank = [], [], self._longest_blank
+        for message in messages:
+            if type(message) is not dict or len(message) != 2:
+                return None
+            role, words = message.get(role_key), message.get(content_key)
+            if type(role) is not str or type(words) is not str:
+                return None
+            if len(bare := words.strip()) <= longest_blank and bare in self._blanks:
+                return None
+            roles.append(role)
+            said.append(words)
+        return (roles, said) if len(said) <= MANY_MESSAGES else None
 
     def _is_quiet(self, name: str) -> bool:
         """The marks that are left have been checked."""
@@ -122,6 +158,18 @@ class ChatReader:
         if any(number >= chat.since for number in {*learnt} & {*blank} - {*chat.muted}):
             return "answer"
         return "question" if len({*blank, *answers}) == len(messages) > len(answers) else None
+
+
+def _only_list(named: Collection[str], *names: Any) -> str | None:
+    """The field with the messages, if all others only say where the record came from."""
+    telling = {*named, *(name for name in names if not UnusedFields().is_quiet(str(name)))}
+    return next((name for name in _LISTS if name in names and telling == {name}), None)
+
+
+def _outline(known: Roles, *spellings: str) -> Outline | None:
+    roles = tuple(known[spelling] for spelling in spellings)
+    take_turns = all(one != other for one, other in pairwise(roles))
+    return Outline(roles) if roles and take_turns and USUAL_ROLES.issuperset(roles) else None
 
 
 def _repeats(value: Any, chat: Chat) -> bool:

@@ -21,6 +21,10 @@ _NAMES = ("name", "id", "tool_call_id")
 Kind = Literal["content", "reasoning", "tool_calls"]
 
 
+def mark_of(number: int) -> str:
+    return f"Qz7xM{number:04x}"
+
+
 def too_many(problem: str) -> RecordError:
     remedy = 'Cut it into shorter chats, or pass on_error="skip" or a filter to leave it out.'
     return RecordError(problem, remedy, kind="too_many_turns")
@@ -65,7 +69,7 @@ class Skeleton:
 
     def _mark(self, kind: Kind) -> str:
         self.slots.append(Slot(len(self.messages), kind))
-        return f"Qz7xM{len(self.slots) - 1:04x}"
+        return mark_of(len(self.slots) - 1)
 
     def _marked(self, message: dict[str, Any]) -> dict[str, Any]:
         marked = message | {key: self._mark("reasoning") for key in REASONING if message.get(key)}

@@ -3,34 +3,71 @@
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken
 
+from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.steps.chat.align import Span
 from tokenloom.nodes.steps.chat.spelling import Spellings
 from tokenloom.nodes.steps.tokens.encoder import Encoder
-from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.items import offsets_of, unjoin
 
 _ONE_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _SPACE_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 # The length of a token that covers a varying amount. It spoils the sum of any text that has one.
 _UNKNOWN = 1 << 32
+Numbers = NDArray[np.int64]
 
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]
+    spans: Sequence[Span]
     """The ranges of characters that have loss, in order."""
 
 
 class Example(NamedTuple):
     ids: NDArray[np.int32]
     loss: NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class Examples:
+    """Joined, with the offsets at which each starts."""
+
+    ids: NDArray[np.int32]
+    loss: NDArray[np.bool_]
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "Examples":
+        ids, losses = [each.ids for each in examples], [each.loss for each in examples]
+        return cls(joined(ids, np.int32), joined(losses, np.bool_), offsets_of(list(map(len, ids))))
+
+    def __getitem__(self, number: int) -> Example:
+        start, stop = self.offsets[number : number + 2].tolist()
+        return Example(self.ids[start:stop], self.loss[start:stop])
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(Example, unjoin(self.ids, self.offsets), unjoin(self.loss, self.offsets))
+
+    def replaced(self, others: Mapping[int, Example | None]) -> "Examples":
+        """With others in place of those with some numbers. None leaves one out."""
+        if not others:
+            return self
+        parts, lengths, at = [], np.diff(self.offsets), 0
+        for number in sorted(others):
+            start, other = self.offsets[number], others[number]
+            parts += [Example(self.ids[at:start], self.loss[at:start]), *([other] if other else [])]
+            lengths[number], at = len(other.ids) if other else -1, self.offsets[number + 1]
+        whole = Examples.of([*parts, Example(self.ids[at:], self.loss[at:])])
+        return Examples(whole.ids, whole.loss, offsets_of(lengths[lengths >= 0]))
 
 
 class SpanTokenizer:
@@ -41,30 +78,23 @@ class SpanTokenizer:
         self._added = encoder.backend.get_added_tokens_decoder()
         self._strippers = [number for number, token in self._added.items() if token.lstrip or token.rstrip]
 
-    def tokenize(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[Example]:
-        quick = self._by_lengths(texts)
-        return [example or self._by_offsets(*text) for example, text in zip(quick, texts, strict=True)]
-
-    def _by_lengths(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[Example | None]:
-        lengths = self._bytes.lengths
-        if lengths is None:
-            return [None] * len(texts)
-        ids, offsets = self._encoder.encode([text for text, _ in texts])
-        edges, loss = offsets_of(lengths[ids]), np.zeros(len(ids), np.bool_)
-        tokens, places = offsets.tolist(), edges[offsets].tolist()
-        examples: list[Example | None] = [None] * len(texts)
-        in_bytes: list[Span] = []
-        for i, (text, spans) in enumerate(texts):
-            size, at = len(text), places[i]
-            if not text.isascii():
-                if not self._bytes.unchanged(text) or self._is_escaped(text):
-                    continue
-                size, spans = _in_bytes(text, spans)
-            if size == places[i + 1] - at:
-                in_bytes += [(at + start, at + stop) for start, stop in spans]
-                examples[i] = Example(ids[tokens[i] : tokens[i + 1]], loss[tokens[i] : tokens[i + 1]])
-        _flag(loss, edges[:-1], edges[1:], in_bytes)
-        return examples
+    def tokenize(self, rendered: Sequence[tuple[str, Sequence[Span]]]) -> Examples:
+        if self._bytes.lengths is None or not rendered:
+            return Examples.of([self._by_offsets(*each) for each in rendered])
+        texts, spans = zip(*rendered, strict=True)
+        ids, offsets = self._encoder.encode(texts)
+        edges = offsets_of(self._bytes.lengths.take(ids))
+        places, owners = edges[offsets], np.repeat(np.arange(len(texts)), list(map(len, spans)))
+        ranges = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64).reshape(-1, 2)
+        is_wide = ~np.fromiter(map(str.isascii, texts), np.bool_)
+        sizes, ranges = _in_bytes(texts, is_wide, ranges, owners)
+        fits = sizes == np.diff(places)
+        for number in np.flatnonzero(is_wide).tolist():
+            if not self._bytes.unchanged(texts[number]) or self._is_escaped(texts[number]):
+                fits[number] = False
+        loss = _flags(edges[:-1], edges[1:], (ranges + places[owners, None])[fits[owners]])
+        misfits = np.flatnonzero(~fits).tolist()
+        return Examples(ids, loss, offsets).replaced({n: self._by_offsets(*rendered[n]) for n in misfits})
 
     def _by_offsets(self, text: str, spans: Sequence[Span]) -> Example:
         if self._escaped and self._is_escaped(text):
@@ -80,9 +110,7 @@ class SpanTokenizer:
             spelling = self._added[ids[i]].content
             if (start := text.find(spelling, *offsets[i])) >= 0:
                 offsets[i] = start, start + len(spelling)
-        loss = np.zeros(len(ids), np.bool_)
-        _flag(loss, offsets[:, 0], offsets[:, 1], spans)
-        return Example(ids, loss)
+        return Example(ids, _flags(offsets[:, 0], offsets[:, 1], np.array(spans, np.int64).reshape(-1, 2)))
 
     def _is_escaped(self, text: str) -> bool:
         return self._escaped is not None and self._escaped.any_disguised(text)
@@ -114,22 +142,29 @@ class SpanTokenizer:
         return backend, real_ids
 
 
-def _in_bytes(text: str, spans: Sequence[Span]) -> tuple[int, list[Span]]:
-    """The text's length and its spans, in UTF-8."""
-    size, at, result = 0, 0, []
-    for start, stop in spans:
-        first = size + len(text[at:start].encode())
-        size, at = first + len(text[start:stop].encode()), stop
-        result.append((first, size))
-    return size + len(text[at:].encode()), result
+def _in_bytes(
+    texts: Sequence[str], is_wide: NDArray[np.bool_], ranges: Numbers, owners: Numbers
+) -> tuple[Numbers, Numbers]:
+    """The texts' lengths, and ranges in the texts that own them, in UTF-8. Only wide texts go beyond ASCII."""
+    sizes = np.fromiter(map(len, texts), np.int64)
+    if not is_wide.any():
+        return sizes, ranges
+    utf8 = np.frombuffer(b"".join(map(str.encode, compress(texts, is_wide.tolist()))), np.int8)
+    further = np.flatnonzero(utf8 < -0x40)  # The bytes that go on with a character.
+    further -= np.arange(len(further))  # Now the number of the character after each.
+    starts = offsets_of(sizes * is_wide)
+    before = further.searchsorted(starts, "right")
+    inside = further.searchsorted(ranges + starts[owners, None], "right") - before[owners, None]
+    return sizes + np.diff(before), ranges + inside * is_wide[owners, None]
 
 
-def _flag(loss: NDArray[np.bool_], starts: NDArray[np.int64], stops: NDArray[np.int64], spans: Sequence[Span]) -> None:
-    ranges = np.array(spans, np.int64).reshape(-1, 2)
+def _flags(starts: Numbers, stops: Numbers, ranges: Numbers) -> NDArray[np.bool_]:
+    """For each token, whether any of it lies in one of the ranges."""
     ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-    firsts, ends = np.searchsorted(stops, ranges[:, 0], "right"), np.searchsorted(starts, ranges[:, 1], "left")
-    for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
-        loss[first:end] = True
+    runs = np.stack([stops.searchsorted(ranges[:, 0], "right"), starts.searchsorted(ranges[:, 1], "left")], 1)
+    # Two runs may share a token.
+    turns = np.maximum.accumulate(np.concatenate([[0], runs[runs[:, 0].argsort()].ravel(), [len(starts)]]))
+    return np.repeat(np.arange(len(turns) - 1) % 2 == 1, np.diff(turns))
 
 
 class TokenBytes:

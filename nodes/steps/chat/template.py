@@ -13,6 +13,7 @@ from jinja2.runtime import Context
 
 from tokenloom.nodes.core.digests import digest
 from tokenloom.nodes.steps.chat.skeleton import REASONING, refuse_past_the_marks, too_many
+from tokenloom.nodes.steps.chat.trace import TRACE, Question, Trace, traced
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat
 
@@ -76,6 +77,20 @@ class Template:
             return self.render(chat, prompt)
         except RecordError:
             return ""
+
+    def trace(self, marked: list[dict[str, Any]], size: int) -> tuple[str, list[Question]] | None:
+        """The rendering of some of so many plain messages with marks, and what it depends on, if that can be told."""
+        if self._tools is not None:
+            return None
+        source, compiled = _on_date(self._sources[0], self._day)
+        trace = Trace(compiled.environment, size)
+        messages = list(map(_in_parts, marked)) if self._wraps_strings else marked
+        given = {"messages": messages, "tools": None, "add_generation_prompt": False, TRACE: trace}
+        try:
+            text = traced(compiled.environment, source).render(self._names | given)
+        except Exception:  # The real rendering tells of any fault.
+            return None
+        return text, list(trace.questions.values())
 
     def refuse_if_slow(self, chat: Chat) -> None:
         if len(chat.messages) <= MANY_MESSAGES:

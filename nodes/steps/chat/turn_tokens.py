@@ -85,11 +85,12 @@ class Stops:
         """Whether the template ends an answer with a token of its own."""
         self.header = "" if self.has_own else self._header_after(_ANSWER, "user")
         """The user's, if that is what ends an answer."""
+        self.headers: set[str] = set()
         if self.header:
             self._after_call = (
                 self._header_after(_ANSWER | {"tool_calls": calls_with({"a": "a"})}, "tool") or self.header
             )
-            self._headers = {self.header, self._after_call, self._header_after(_ANSWER, "system")} - {""}
+            self.headers = {self.header, self._after_call, self._header_after(_ANSWER, "system")} - {""}
 
     def closed(self, chat: Chat, text: str) -> str:
         """The text with the header that ends its last answer, which the template leaves out."""
@@ -101,7 +102,7 @@ class Stops:
     def with_header(self, text: str, span: Span) -> Span:
         start, stop = span
         found = self._added.search(text, stop)
-        ends_turn = found and found[0] in self._headers and not text[stop : found.start()].strip()
+        ends_turn = found and found[0] in self.headers and not text[stop : found.start()].strip()
         return (start, found.end()) if found and ends_turn else span
 
     def _header_after(self, answer: dict[str, Any], role: str) -> str:
