@@ -13,7 +13,7 @@ from tokenloom.nodes.steps.chat.shape import Closers, Shape, cannot_tell
 from tokenloom.nodes.steps.chat.skeleton import ANY_TOOL, END_OF_THOUGHT, MARK, Skeleton
 from tokenloom.nodes.steps.chat.span_tokenizer import Rendered, SpanTokenizer
 from tokenloom.nodes.steps.chat.spelling import Spellings
-from tokenloom.nodes.steps.chat.stencil import Outline, Plain, Stencil
+from tokenloom.nodes.steps.chat.stencil import Outline, Plain, Stencil, as_plain
 from tokenloom.nodes.steps.chat.template import Template, is_flat, is_plain
 from tokenloom.nodes.steps.chat.turn_tokens import Stops, TurnTokens
 from tokenloom.nodes.steps.tokens.encoder import Encoder
@@ -21,6 +21,8 @@ from tokenloom.schemas.errors import IdleOptionError, OptionError, RecordError
 from tokenloom.schemas.records.chat import Chat
 
 _MOST_SHAPES, _MOST_MESSAGES_IN_SHAPES = 2048, 1 << 17
+_WORTH_A_STENCIL = 4
+"""Chats of one outline in a block. Making one takes as long as many renderings."""
 _AS_TEXT = "A message spells a token that opens or closes a turn. It stays text, so that it forges none."
 _ADD_A_STOP = (
     "Pass a chat_template with {{ eos_token }} after each answer, or add the template's closing tag to the tokenizer "
@@ -75,10 +77,10 @@ class ChatEncoder:
                 alike[outline].append(number)
         texts: list[Rendered | None] = [None] * len(chats)
         for outline, numbers in alike.items():
-            if (stencil := self._stencils.get(outline, False)) is False:
-                stencil = self._stencil_of(outline)
+            stencil = self._stencils.get(outline)
+            if len(numbers) >= _WORTH_A_STENCIL and outline not in self._stencils:
                 self._make_room(len(outline.roles))
-                self._stencils[outline] = stencil
+                stencil = self._stencils[outline] = self._stencil_of(outline)
             if stencil:
                 for number, text in zip(numbers, stencil.fill([chats[n][1] for n in numbers]), strict=True):
                     texts[number] = text
@@ -88,23 +90,24 @@ class ChatEncoder:
         chat, size = outline.marked(), len(outline.roles)
         if not (whole := self.template.trace(chat.messages, size)):
             return None
-        try:
-            rendered, frames = self.render(chat), self._shape_of(chat, True).frames
-        except Exception:  # `render` tells of it for each chat.
-            return None
         text, questions = whole
         # Before a blank frame, `by_frames` could take trimmed words for whole ones.
-        gaps = zip(MARK.findall(text), frames[1:-1], strict=False)
-        if MARK.split(text)[::2] != frames or any(int(mark, 16) >= size and not gap.strip() for mark, gap in gaps):
+        followed = zip(MARK.findall(text), MARK.split(text)[2:-1:2], strict=False)
+        if any(int(mark, 16) >= size and not frame.strip() for mark, frame in followed):
             return None
         if self.train_on == "after_prompt":
             prompt = self.template.trace(chat.messages[: _first_after_prompt(chat)], size)
             if not (prompt and prompt[0] and text.startswith(prompt[0])):
                 return None
             questions += prompt[1]
+        try:
+            rendered = self.render(chat)
+        except Exception:  # It tells of that for each real chat.
+            return None
         stencil = Stencil(Rendered(text + rendered.text[len(text) :], rendered.spans), questions, size)
-        # One that fits hardly any words would only cost time.
-        return stencil if stencil.fill([tuple(f"Any words, {number}." for number in range(size))])[0] else None
+        # The spans are those of the marks, so it must fit them. If it fits little else, it would only cost time.
+        own, other = stencil.fill([as_plain(chat)[1], tuple(f"Any words, {number}." for number in range(size))])
+        return stencil if own and other and own.text == rendered.text else None
 
     def render(self, chat: Chat) -> Rendered:
         """Raises a RecordError rather than guess a span."""
@@ -147,7 +150,7 @@ class ChatEncoder:
         edges = [start, *(edge for span in muted for edge in span), len(text)]
         return Rendered(text, list(zip(edges[::2], edges[1::2], strict=True)))
 
-    def _stopped(self, chat: Chat, text: str, spans: list[Span], lacks_stop: bool) -> Rendered:
+    def _stopped(self, chat: Chat, text: str, spans: list[Span], lacks_stop: bool) -> tuple[str, list[Span]]:
         if not self._stops.header:
             if not self._stops.has_own:
                 raise OptionError(
@@ -158,7 +161,7 @@ class ChatEncoder:
         else:
             text = self._stops.closed(chat, text)
             spans = [self._stops.with_header(text, span) for span in spans]
-        return Rendered(text, spans)
+        return text, spans
 
     def _with_spellings_handled(self, chat: Chat) -> Chat:
         if self._escapes:

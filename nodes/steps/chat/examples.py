@@ -57,12 +57,7 @@ class _Encode(ChatNode[Out]):
 
     def encoded(self, block: Records) -> tuple[Examples, Records]:
         """The examples of the rows that are kept, and each row's other fields."""
-        readings, plain, ends = [], list[Plain](), [0]
-        for reading, chats in map(self.draft, block.values):
-            readings.append(reading)
-            plain += chats
-            ends.append(len(plain))
-        texts = self.chats.render_plain(plain) if isinstance(self.chats, ChatEncoder) else []
+        readings, texts, ends = self._drafted(block.values)
         sides: list[Side] = []
         fields: list[Fields] = []
 
@@ -83,14 +78,23 @@ class _Encode(ChatNode[Out]):
         origins = counts.origins.take(np.repeat(np.arange(len(counts.values)), counts.values))
         return self._limited(self._tokenized(sides), Records(fields, origins, block.epoch))
 
+    def _drafted(self, records: list[Any]) -> tuple[list[Reading | None], list[Rendered | None], list[int]]:
+        """Each record's reading, what stencils make of all their chats, and the offsets of each one's among those."""
+        if isinstance(self.chats, JoinedEncoder):
+            return [None] * len(records), [], [0] * (len(records) + 1)
+        readings, plain, ends = [], list[Plain](), [0]
+        for reading, chats in map(self.draft, records):
+            readings.append(reading)
+            plain += chats
+            ends.append(len(plain))
+        return readings, self.chats.render_plain(plain), ends
+
     def draft(self, record: Any) -> Draft:
-        if isinstance(self.chats, ChatEncoder):
-            try:
-                reading = self.reader.read(record)
-                return reading, list(map(as_plain, self.arranged(reading.chats))) if reading.is_usual else []
-            except Exception:  # `render` raises it again, in its turn.
-                pass
-        return None, []
+        try:
+            reading = self.reader.read(record)
+            return reading, list(map(as_plain, self.arranged(reading.chats))) if reading.is_usual else []
+        except Exception:  # `render` raises it again, in its turn.
+            return None, []
 
     def render(self, record: Any, reading: Reading | None) -> Sequence[Side]:
         """For a record that no stencil fits."""
@@ -109,7 +113,7 @@ class _Encode(ChatNode[Out]):
 
     def _limited(self, examples: Examples, rows: Records) -> tuple[Examples, Records]:
         width, lengths = self.sides_in_row, np.diff(examples.offsets)
-        is_sound = surely_within(examples, self.limits).reshape(-1, width).all(1)
+        is_sound = np.logical_and.reduce(surely_within(examples, self.limits).reshape(-1, width), 1)
         if width == 2:
             is_sound &= lengths[::2] != lengths[1::2]
         doubtful = np.flatnonzero(~is_sound).tolist()

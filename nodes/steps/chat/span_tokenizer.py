@@ -81,7 +81,7 @@ class SpanTokenizer:
     def tokenize(self, rendered: Sequence[tuple[str, Sequence[Span]]]) -> Examples:
         if self._bytes.lengths is None or not rendered:
             return Examples.of([self._by_offsets(*each) for each in rendered])
-        texts, spans = zip(*rendered, strict=True)
+        texts, spans = [text for text, _ in rendered], [spans for _, spans in rendered]
         ids, offsets = self._encoder.encode(texts)
         edges = offsets_of(self._bytes.lengths.take(ids))
         places, owners = edges[offsets], np.repeat(np.arange(len(texts)), list(map(len, spans)))

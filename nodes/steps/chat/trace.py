@@ -207,8 +207,8 @@ class _Watching(NodeTransformer):
             case nodes.Compare(ops=[operand]):
                 return _through("compare", nodes.Const(operand.op), node.expr, operand.expr)
             case nodes.Compare():
-                for each in (node, *node.ops):
-                    each.expr = _through("fixed", each.expr)
+                node.expr = _through("fixed", node.expr)
+                node.ops = [nodes.Operand(each.op, _through("fixed", each.expr)) for each in node.ops]
             case nodes.Test() if node.name in _TESTS_OF_TYPE:
                 pass
             case nodes.Test() | nodes.Filter() if node.node is not None:
