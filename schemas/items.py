@@ -3,10 +3,12 @@
 An item that has origins may be given them as a list of pairs, which its constructor converts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from io import BytesIO
 from itertools import chain, pairwise
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +39,71 @@ def unjoin(values: NDArray[Any], offsets: NDArray[np.int64]) -> list[NDArray[Any
 def offsets_of(lengths: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.int64]:
     """Where each of some runs starts when they are joined, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+class Packed(Sequence[Any]):
+    """Records that lie end to end in one buffer. It reads as a list, which is made only if someone looks.
+
+    They are `bytes` or, with a `dtype`, dicts with "input_ids". `lengths` counts bytes.
+    """
+
+    def __init__(self, data: bytes, lengths: NDArray[np.int64], dtype: np.dtype[Any] | None = None) -> None:
+        self.data, self.lengths, self.dtype = data, lengths, dtype
+
+    def arrays(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """All the bytes or ids, and the offsets of the records among them."""
+        values = np.frombuffer(self.data, self.dtype or np.uint8)
+        return values, offsets_of(self.lengths // values.itemsize)
+
+    @cached_property
+    def _records(self) -> list[Any]:
+        if self.dtype:
+            return [{"input_ids": ids} for ids in unjoin(*self.arrays())]
+        return list(map(BytesIO(self.data).read, self.lengths.tolist()))
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whoever has seen the records may have changed them."""
+        return "_records" not in vars(self)
+
+    def take(self, indices: Sequence[int]) -> "Packed":
+        chosen = np.asarray(indices, np.intp)
+        starts, lengths = offsets_of(self.lengths)[chosen], self.lengths[chosen]
+        spans = map(slice, starts.tolist(), (starts + lengths).tolist())
+        return Packed(b"".join(map(memoryview(self.data).__getitem__, spans)), lengths, self.dtype)
+
+    def tolist(self) -> list[Any]:
+        """As an array's, it holds no arrays."""
+        return [{"input_ids": one["input_ids"].tolist()} for one in self] if self.dtype else list(self)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __eq__(self, other: object) -> bool:
+        return self._records == list(other) if isinstance(other, Packed | list) else NotImplemented
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._records[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._records)
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return repr(self._records)
+
+
+if TYPE_CHECKING:
+    _Values = list[Any]
+else:
+    _Values = InstanceOf[list] | InstanceOf[Packed]
 
 
 @dataclass(slots=True)
@@ -67,14 +132,15 @@ class Places(Item):
 class RawRecords(Item):
     """A block of records as read: `bytes` of JSON, or the values of a format that needs no parsing."""
 
-    values: InstanceOf[list[Any]]
+    values: _Values
     origins: InstanceOf[Origins]
     sizes: InstanceOf[list[int]]
     """Each record's bytes, which count toward the shuffle window."""
     epoch: NonNegativeInt = 0
 
-    def __init__(self, values: list[Any], origins: Sequence[Place], sizes: list[int], epoch: int = 0) -> None:
-        self.values, self.origins, self.sizes, self.epoch = values, Origins.from_pairs(origins), sizes, epoch
+    def __init__(self, values: Sequence[Any], origins: Sequence[Place], sizes: list[int], epoch: int = 0) -> None:
+        self.values, self.origins = cast(_Values, values), Origins.from_pairs(origins)
+        self.sizes, self.epoch = sizes, epoch
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,19 +149,20 @@ class RawRecords(Item):
 
     def take(self, indices: Sequence[int]) -> "RawRecords":
         values, origins, sizes = self.values, self.origins.take(indices), self.sizes
-        return RawRecords([values[i] for i in indices], origins, [sizes[i] for i in indices], self.epoch)
+        taken = values.take(indices) if isinstance(values, Packed) else [values[i] for i in indices]
+        return RawRecords(taken, origins, [sizes[i] for i in indices], self.epoch)
 
 
 @dataclass(slots=True, init=False)
 class Records(Item):
     """A block of parsed records."""
 
-    values: InstanceOf[list[Any]]
+    values: _Values
     origins: InstanceOf[Origins]
     epoch: NonNegativeInt = 0
 
-    def __init__(self, values: list[Any], origins: Sequence[Place], epoch: int = 0) -> None:
-        self.values, self.origins, self.epoch = values, Origins.from_pairs(origins), epoch
+    def __init__(self, values: Sequence[Any], origins: Sequence[Place], epoch: int = 0) -> None:
+        self.values, self.origins, self.epoch = cast(_Values, values), Origins.from_pairs(origins), epoch
 
     @model_validator(mode="after")
     def _check(self) -> Self:

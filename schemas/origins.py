@@ -56,10 +56,13 @@ class Origins(Sequence[Place]):
         if len(parts) <= 1:
             return parts[0] if parts else Origins((), [], [])
         files = parts[0].files
+        table: dict[DataFile, int] = {}
         if all(part.files is files for part in parts):
             numbers = [part.numbers for part in parts]
+        elif all(len(part.files) == 1 for part in parts):
+            own = np.array([table.setdefault(part.files[0], len(table)) for part in parts], np.int32)
+            numbers, files = [np.repeat(own, list(map(len, parts)))], tuple(table)
         else:
-            table: dict[DataFile, int] = {}
             numbers = [
                 np.array([table.setdefault(file, len(table)) for file in part.files], np.int32)[part.numbers]
                 for part in map(Origins.compact, parts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from tokenloom.nodes.io.formats.base import Format, byte_ranges
 from tokenloom.nodes.io.formats.token_delimiter import Delimiter, delimiter_of
 from tokenloom.nodes.io.formats.token_header import Header, check_length, header_of
 from tokenloom.nodes.io.read.blocks import BlockAndCursor, Blocks
-from tokenloom.nodes.io.read.content import chunks_of, opened
+from tokenloom.nodes.io.read.content import chunks_of, reader_of
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
 from tokenloom.nodes.io.read.lines import Delimited
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile, Split
-from tokenloom.schemas.items import RawRecords
-from tokenloom.schemas.origins import Origins
+from tokenloom.schemas.items import Packed, RawRecords
+from tokenloom.schemas.origins import Integers, Origins
 from tokenloom.schemas.reading import Reading
 
 
@@ -45,12 +45,11 @@ def _records_before(byte: int, header: Header, record_bytes: int) -> int:
     return max(0, -((header.size - byte) // record_bytes))
 
 
-def _block(file: DataFile, ids: NDArray[Any], edges: list[int], positions: list[int] | range) -> RawRecords:
-    return RawRecords(
-        [{"input_ids": ids[start:stop]} for start, stop in pairwise(edges)],
-        Origins.of(file, positions),
-        (np.diff(edges) * ids.itemsize).tolist(),
-    )
+def _block(file: DataFile, data: bytes, dtype: np.dtype[Any], starts: NDArray[np.int64], at: Integers) -> RawRecords:
+    """`starts` counts ids."""
+    edges = np.concatenate((starts, [len(data) // dtype.itemsize])) * dtype.itemsize
+    lengths = edges[1:] - edges[:-1]
+    return RawRecords(Packed(data[: edges[-1]], lengths, dtype), Origins.of(file, at), lengths.tolist())
 
 
 class _ByDelimiter(Delimited):
@@ -78,7 +77,7 @@ class _ByDelimiter(Delimited):
         ids = np.frombuffer(data, self._header.dtype, len(data) // len(self.delimiter))
         starts = np.append(0, np.flatnonzero((ids[1:] if self.leads else ids[:-1]) == self._id) + 1)
         first = (self.mark["byte"] - self._header.size) // ids.itemsize
-        return _block(file, ids, [*starts.tolist(), len(ids)], (starts + first).tolist()), 0
+        return _block(file, data, ids.dtype, starts, starts + first), 0
 
 
 def _equal_records(split: Split, reading: Reading, cursor: int | None) -> Iterator[BlockAndCursor]:
@@ -93,16 +92,15 @@ def _equal_records(split: Split, reading: Reading, cursor: int | None) -> Iterat
     first = _records_before(split.start, header, size) if cursor is None else cursor
     last = None if file.compression else _records_before(split.stop, header, size)
     stop = None if last is None else header.size + last * size
-    content = opened(chunks_of(file, options, header.size + first * size, stop))
+    read = reader_of(file, options, header.size + first * size, stop)
     step = max(1, reading.block_bytes // size)
     for record in count(first, step) if last is None else range(first, last, step):
         wanted = size * (step if last is None else min(step, last - record))
-        data = content.read(wanted)
+        data = read(wanted)
         if len(data) < wanted and (data or record != cursor):
             check_length(file, header, header.size + record * size + len(data))
-        ids = np.frombuffer(data, header.dtype)
-        edges = [*range(0, len(ids), length), len(ids)]
-        after = record + len(edges) - 1
-        yield _block(file, ids, edges, range(record * stride, after * stride, stride)), after
+        starts = np.arange(0, len(data) // header.dtype.itemsize, length)
+        after = record + len(starts)
+        yield _block(file, data, header.dtype, starts, range(record * stride, after * stride, stride)), after
         if len(data) < wanted:
             return

@@ -9,7 +9,7 @@ from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.io.read.faults import out_of_memory
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.items import Packed, RawRecords
 from tokenloom.schemas.origins import Origins
 
 BlockAndCursor = tuple[RawRecords, Any]
@@ -49,7 +49,7 @@ class Blocks(Node[RawRecords]):
 
 def without_faults(block: RawRecords) -> RawRecords:
     """Rejects each value that is a RecordError."""
-    if RecordError not in set(map(type, block.values)):
+    if isinstance(block.values, Packed) or RecordError not in set(map(type, block.values)):
         return block
     return block.take([i for i in range(len(block.values)) if _is_good(block, i)])
 

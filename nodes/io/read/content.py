@@ -1,12 +1,14 @@
 """A file's content, decompressed if need be, as chunks or as a Python file."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.read.decompress import Decompress
 from tokenloom.nodes.io.read.read import Read
+from tokenloom.nodes.io.storage.ranges import is_local, read_range
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.items import Chunk
@@ -37,6 +39,18 @@ def head_of(file: DataFile, options: ReadOptions, size: int = HEAD_BYTES) -> tup
             raise
         return bytes(data), False
     return bytes(data), True
+
+
+def reader_of(file: DataFile, options: ReadOptions, start: int, stop: int | None) -> Callable[[int], bytes]:
+    """The `read` of the content as a Python file. What lies plain on a disk goes through no chunks."""
+    if file.compression or not is_local(file):
+        return opened(chunks_of(file, options, start, stop)).read
+
+    def read(size: int) -> bytes:
+        nonlocal start
+        return read_range(file, start, start := start + size, options)
+
+    return read
 
 
 def opened(chunks: BaseNode[Chunk]) -> io.BufferedReader:

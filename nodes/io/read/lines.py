@@ -6,6 +6,7 @@ from dataclasses import replace
 from io import BytesIO
 from typing import cast
 
+import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
@@ -20,7 +21,7 @@ from tokenloom.nodes.io.read.read import with_keywords
 from tokenloom.nodes.io.read.text import TextFile, bom_size
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
-from tokenloom.schemas.items import Chunk, RawRecords, offsets_of
+from tokenloom.schemas.items import Chunk, Packed, RawRecords, offsets_of
 from tokenloom.schemas.options.common import MIB
 from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.reading import Reading
@@ -186,16 +187,19 @@ class Lines(Delimited):
         super().__init__(source, reading, max(start - 1, 0), start > 0, stop)
 
     def records(self, file: DataFile, data: bytes) -> tuple[RawRecords, int]:
-        lines = BytesIO(data).readlines()
-        sizes = list(map(len, lines))
-        first = self.mark[file.unit]
-        positions = first + offsets_of(sizes)[:-1] if file.unit == "byte" else range(first, first + len(lines))
-        if self.mark["byte"] == 0:
-            lines[0] = lines[0][bom_size(file, lines[0]) :] or b"\n"
-        block = RawRecords(lines, Origins.of(file, positions), sizes)
+        sizes = list(map(len, BytesIO(data)))
+        lengths = np.fromiter(sizes, np.int64, len(sizes))
+        starts, first = offsets_of(lengths)[:-1], self.mark[file.unit]
+        origins = Origins.of(file, first + starts if file.unit == "byte" else range(first, first + len(sizes)))
+        lines: Packed | list[bytes] = Packed(data, lengths)
+        if self.mark["byte"] == 0 and (bom := bom_size(file, data[: min(sizes[0], 3)])):
+            lines = [lines[0][bom:] or b"\n", *lines[1:]]
+        elif np.frombuffer(data, np.uint8)[starts].min() > ord(" "):
+            return RawRecords(lines, origins, sizes), len(sizes)
+        block = RawRecords(list(lines), origins, sizes)
         if any(map(bytes.isspace, lines)):
             block = block.take([i for i, line in enumerate(lines) if not line.isspace()])
-        return block, len(lines)
+        return block, len(sizes)
 
 
 class NumberedLines:

@@ -31,7 +31,7 @@ from tokenloom.nodes.io.storage.split_names import (
 )
 from tokenloom.schemas.errors import FileError, OptionError, printable
 from tokenloom.schemas.files import DataFile, Place
-from tokenloom.schemas.items import Places, Records
+from tokenloom.schemas.items import Packed, Places, Records
 from tokenloom.schemas.options.common import MIB, Options
 from tokenloom.schemas.reading import Reading
 
@@ -70,12 +70,13 @@ class SplitField:
         """Whether the file is of the wanted split by a name or a card, so that its records need not say so."""
         return chosen_as(file) is not None or any(is_of(name, self._wanted) for name in _names_of(file))
 
-    def kept(self, records: list[Any], origins: Sequence[Place]) -> list[bool] | None:
+    def kept(self, records: Sequence[Any], origins: Sequence[Place]) -> list[bool] | None:
         """None for all."""
         if not self.applies:
             return None
         with suppress(TypeError):  # A record that is no object.
-            if all(map(_LACKS_IT, records)) and (is_training(self._wanted) or self._all_are_chosen):
+            lack_it = isinstance(records, Packed) or all(map(_LACKS_IT, records))
+            if lack_it and (is_training(self._wanted) or self._all_are_chosen):
                 self._has_some |= bool(records)
                 return None
         pairs = list(zip(map(_split_of, records), (file for file, _ in origins), strict=True))

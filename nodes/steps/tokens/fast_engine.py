@@ -1,6 +1,6 @@
 """gigatoken, and finding the tokenizers and the texts whose ids it does not reproduce."""
 
-import re
+import string
 import threading
 from bisect import bisect, bisect_right
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,10 @@ _NEW_WORDS_BUDGET = 48 << 20
 _LEAST_PER_ENGINE = 12 << 20
 # An engine encodes for one thread at a time, but each further one starts with a cold cache.
 _THREADS_PER_ENGINE = 2
-_WORD = re.compile(r"\w+|[^\w\s]+")
+_DIGITS, _MARKS = string.digits.encode(), string.punctuation.encode()
+_LETTERS = string.ascii_letters.encode() + bytes(range(128, 256))
+_KINDS = [bytes(byte if byte in kind else ord(" ") for byte in range(256)) for kind in (_LETTERS, _DIGITS, _MARKS)]
+"""Each table leaves the words of one kind, between spaces."""
 _SAMPLE_EVERY, _SAMPLE_LENGTH = 128 << 10, 256
 # From a sweep of all code points, with and without NFC, under each way of splitting words that gigatoken serves.
 # Among the scripts that Unicode still adds to, whole stretches are taken.
@@ -59,19 +62,19 @@ class _Slot:
     users: int = 0
     new_words: float = 0
     """An estimate of their bytes. It is too high, since a word may have been seen outside the samples."""
-    sampled: set[str] = field(default_factory=set)
+    sampled: set[bytes] = field(default_factory=set)
 
-    def take_note_of(self, texts: Sequence[str]) -> None:
+    def take_note_of(self, texts: Sequence[bytes]) -> None:
         ends = list(accumulate(map(len, texts)))
         samples = []
         for place in range(min(ends[-1], _SAMPLE_EVERY) // 2, ends[-1], _SAMPLE_EVERY):
             number = bisect_right(ends, place)
             start = max(0, len(texts[number]) - (ends[number] - place) - _SAMPLE_LENGTH // 2)
             samples.append(texts[number][start : start + _SAMPLE_LENGTH])
-        sample = " ".join(samples)
-        new = set(_WORD.findall(sample)) - self.sampled
+        sample = b" ".join(samples)
+        new = set(b" ".join(map(sample.translate, _KINDS)).split()) - self.sampled
         self.sampled |= new
-        self.new_words += ends[-1] * len("".join(new).encode(errors="replace")) / max(1, len(sample))
+        self.new_words += ends[-1] * sum(map(len, new)) / max(1, len(sample))
 
 
 class FastEngine:
@@ -95,12 +98,10 @@ class FastEngine:
 
     def encode(self, texts: Sequence[str]) -> tuple[Encoded, list[int]]:
         """It comes with the numbers of the texts whose ids need another engine."""
-        # The engine would make these bytes itself.
-        utf8 = [] if all(map(str.isascii, texts)) else list(map(str.encode, texts))
-        inputs: Any = utf8 if len(utf8) else list(texts)
-        slot = self._borrow(texts)
+        utf8 = list(map(str.encode, texts))  # The engine would make these bytes itself.
+        slot = self._borrow(utf8)
         try:
-            layout = slot.engine.encode_batch(inputs, parallel=False).layout
+            layout = slot.engine.encode_batch(utf8, parallel=False).layout
         finally:
             with self._lock:
                 slot.users -= 1
@@ -110,7 +111,7 @@ class FastEngine:
             wrong.update((offsets.searchsorted(np.flatnonzero(ids >= self._vocab_size), "right") - 1).tolist())
         return (ids, offsets), sorted(wrong)
 
-    def _borrow(self, texts: Sequence[str]) -> _Slot:
+    def _borrow(self, texts: Sequence[bytes]) -> _Slot:
         with self._lock:
             budget = max(_LEAST_PER_ENGINE, _NEW_WORDS_BUDGET // max(1, len(self._slots)))
             self._slots = [slot for slot in self._slots if slot.new_words <= budget]

@@ -9,7 +9,10 @@ _EMBEDDING_MULTIPLE = 128
 
 
 def in_range(ids: IdArray, vocab_size: int | None) -> bool:
-    return not ids.size or bool(ids.max() < (vocab_size or _MOST_IDS) and (ids.dtype.kind == "u" or ids.min() >= 0))
+    limit, is_signed = vocab_size or _MOST_IDS, ids.dtype.kind != "u"
+    if not ids.size or (not is_signed and 256**ids.itemsize <= limit):
+        return True
+    return bool(ids.max() < limit and (not is_signed or ids.min() >= 0))
 
 
 def check_ids(ids: IdArray, vocab_size: int | None, field: str = "input_ids") -> IdArray:

@@ -6,6 +6,8 @@ from itertools import compress, repeat
 from operator import contains
 from typing import Any
 
+import numpy as np
+
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import FirstRecords
 from tokenloom.schemas.errors import OptionError, printable
@@ -28,12 +30,20 @@ class Spelt:
         self.find = any_of(tokens).search
         # Looking for one character is many times quicker than the pattern, which few texts then need.
         self._signs = {"|" if "|" in token else token[0] for token in tokens}
+        self._starts = {token.encode()[:2] for token in tokens}
 
     def count_in(self, texts: Sequence[str]) -> None:
         numbers: set[int] = set()
         for sign in self._signs:
             numbers.update(compress(range(len(texts)), map(contains, texts, repeat(sign))))
-        count("unparsed/special_token", sum(map(bool, map(self.find, map(texts.__getitem__, numbers)))), _ADVICE)
+        suspects = list(map(texts.__getitem__, numbers))
+        if suspects and self._has_a_start(b"".join(map(str.encode, suspects))):
+            count("unparsed/special_token", sum(map(bool, map(self.find, suspects))), _ADVICE)
+
+    def _has_a_start(self, text: bytes) -> bool:
+        """Source code is full of the signs, but seldom has a token's first two bytes."""
+        array = np.frombuffer(text, np.uint8)
+        return any(len(two) < 2 or ((array[:-1] == two[0]) & (array[1:] == two[1])).any() for two in self._starts)
 
     def refuse_if_usual(self, first: FirstRecords, text_of: Callable[[Any], str]) -> None:
         texts = first.answers(text_of)

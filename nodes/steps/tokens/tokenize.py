@@ -1,6 +1,6 @@
 """From records of text or ready ids to documents."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, repeat
@@ -27,7 +27,7 @@ from tokenloom.nodes.steps.tokens.ready_ids import check_ids, in_range
 from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, Ready, ready_documents
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.form import Form
-from tokenloom.schemas.items import Documents, Records, offsets_of, unjoin
+from tokenloom.schemas.items import Documents, Packed, Records, offsets_of, unjoin
 from tokenloom.schemas.reading import Boundaries, Reading
 from tokenloom.schemas.records.document import IdsRecord, text_record
 from tokenloom.schemas.records.fields import top_level
@@ -71,7 +71,7 @@ class Tokenize(Map[Records, Documents]):
         self._vocab_size = encoder.vocab_size if encoder else None
         self._text_field = text_field.partition(".")[0]
         self._text = RecordSchema(text_record(text_field), {text_field: "text_field"})
-        self._texts = _validator_of_texts(text_field)
+        self._texts = _reader_of_texts(text_field)
         self._ids = RecordSchema(IdsRecord)
         self._text_frame = frame_of_text(encoder, frame, add_bos, add_eos, eos_id) if encoder else ([], [])
         self._ids_frame = document_frame(encoder, bool(add_bos), bool(add_eos), eos_id)
@@ -93,35 +93,45 @@ class Tokenize(Map[Records, Documents]):
         return Declaration(reading=reading, form=Form(eos_id=eos_id), same_each_epoch=True)
 
     def apply(self, item: Records) -> Documents:
-        return self._documents(self._contents(item))
+        origins = item.origins
+        if ready := self._packed_ids(item.values):
+            block, frame = Documents(*ready, origins, item.epoch), self._ids_frame
+        elif texts := self._contents(item):
+            block, frame = Documents(*self._encode(texts), origins, item.epoch), self._text_frame
+        else:
+            return self._documents(each_record(item, self._content))
+        return long_enough(framed(block, [(frame, np.ones(len(origins), np.bool_))]), self._min_length)
+
+    def _packed_ids(self, records: Sequence[Any]) -> Encoded | None:
+        """Those of a token file, unless a record must be looked at alone."""
+        if not (isinstance(records, Packed) and records.dtype and records.is_unseen):
+            return None
+        ids, offsets = records.arrays()
+        return (ids.astype(np.int32), offsets) if in_range(ids, self._vocab_size) else None
+
+    def _contents(self, item: Records) -> list[str] | None:
+        """Each record's text. None if one has ids or is bad, and so must be looked at alone."""
+        with suppress(TypeError, ValidationError):
+            if self._encoder and not any(map(contains, item.values, repeat("input_ids"))):
+                return self._texts(item.values)
+        return None
 
     def _documents(self, records: Records) -> Documents:
-        is_text = _are_texts(records)
-        if is_text.all():
-            block: Documents | None = self._of_texts(records)
-        else:
-            documents = _one_for_each_document(records)
-            block, is_text = self._of_any(documents), _are_texts(documents)
-        if block is None:
+        documents = _one_for_each_document(records)
+        if (block := self._of_any(documents)) is None:
             return self._documents(each_record(records, self._in_vocabulary))
+        is_text = _are_texts(documents)
         frames = [(self._text_frame, is_text), (self._ids_frame, ~is_text)]
         return long_enough(framed(block, frames), self._min_length)
 
-    def _contents(self, item: Records) -> Records:
-        """Each record's text, or else its ids."""
-        with suppress(TypeError, ValidationError):  # Some record is bad, and is found one by one.
-            if self._encoder and not any(map(contains, item.values, repeat("input_ids"))):
-                return Records(list(map(itemgetter("text"), self._texts(item.values))), item.origins, item.epoch)
-        return each_record(item, self._content)
-
-    def _of_texts(self, records: Records) -> Documents:
-        return Documents(*self._encode(records.values), records.origins, records.epoch)
-
     def _of_any(self, records: Records) -> Documents | None:
         """None if an id is outside the vocabulary."""
-        texts = iter(unjoin(*self._encode([one for one in records.values if isinstance(one, str)])))
+        encoded = self._encode(texts := [one for one in records.values if isinstance(one, str)])
+        if len(texts) == len(records.values):
+            return Documents(*encoded, records.origins, records.epoch)
+        of_texts = iter(unjoin(*encoded))
         parts, flags = zip(
-            *[(next(texts), None) if isinstance(one, str) else one for one in records.values], strict=True
+            *[(next(of_texts), None) if isinstance(one, str) else one for one in records.values], strict=True
         )
         if not in_range(ids := joined(parts), self._vocab_size):
             return None
@@ -205,9 +215,16 @@ def _one_for_each_document(records: Records) -> Records:
 
 
 @cache
-def _validator_of_texts(text_field: str) -> Callable[[list[Any]], list[dict[str, str]]]:
+def _reader_of_texts(text_field: str) -> Callable[[Sequence[Any]], list[str]]:
     schema: Any = GenericAlias(list, text_record(text_field))
-    return TypeAdapter(schema).validator.validate_python
+    validate = TypeAdapter(schema).validator.validate_python
+
+    def texts_of(records: Sequence[Any]) -> list[str]:
+        texts: list[Any] = list(map(dict.get, records, repeat(text_field)))
+        # Pydantic would copy each record, and has nothing to add to such texts.
+        return texts if set(map(type, texts)) == {str} else list(map(itemgetter("text"), validate(records)))
+
+    return texts_of
 
 
 def _labels_of(record: dict[str, Any]) -> Any:
