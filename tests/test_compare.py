@@ -100,7 +100,7 @@ def test_verdicts_and_bars_follow_the_medians():
     assert (rows["raw datasets"]["measured"], rows["raw datasets"]["verdict"]) == ("50.00×", "met")
     ready = rows["ready litdata litdata_workers grain"]
     assert (ready["measured"], ready["verdict"]) == ("1.50×", "met")
-    assert outcome(ROWS[0], {"raw_one_core": runs(2), "floor": runs(1)}, None)["verdict"] == "missed"
+    assert outcome(ROWS[0], {"raw": runs(2), "floor": runs(1)}, None)["verdict"] == "missed"
     assert rows["raw floor"]["verdict"] == "failed"
     picture = ElementTree.fromstring(chart({"machine": MACHINE, "tokenizer": "tiny", "jobs": jobs}))
     bars = [float(shape.get("width")) for shape in picture if shape.tag.endswith("rect") and shape.get("x")]

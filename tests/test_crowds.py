@@ -42,15 +42,15 @@ def lanes_of(state):
 
 @pytest.mark.parametrize(
     ("records", "overlap", "shuffle"),
-    [(3, 0, True), (20, 0, True), (20, 1, False), (150, 0, True), (150, 17, True), (300, 0, True), (300, 1, False)],
+    [(3, 0, True), (20, 0, True), (20, 1, False), (150, 0, True), (150, 9, True), (300, 0, True), (300, 1, False)],
 )
 def test_ranks_that_pass_over_rows_end_with_the_rows_and_the_state_of_one_that_makes_all(
     tmp_path, records, overlap, shuffle
 ):
     steps = [nodes.Tokenize.step(), nodes.ConcatPack.step(overlap=overlap), nodes.LabelPacked.step()]
     make = maker(tmp_path, records, steps, shuffle=shuffle)
-    rows, state = run_ranks(make, LANES, 1, 12)
-    expected, whole = run_ranks(make, 1, LANES, 12)
+    rows, state = run_ranks(make, LANES, 1, 16)
+    expected, whole = run_ranks(make, 1, LANES, 16)
     assert rows == expected
     assert lanes_of(state) == lanes_of(whole)
     assert json.loads(state["header"])["fingerprint"]["sources"]["small"]["shares"] == 1 + (records == 300)

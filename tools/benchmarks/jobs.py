@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokenloom.tools.benchmarks.measure import NO_THREADS
+
 
 class Job(NamedTuple):
     target: str
@@ -66,18 +68,18 @@ _SAMPLE = _RAW | {"data": "{sample}"}
 _FAST = _RAW | {"on_engine": "gigatoken"}
 _WORDPIECE = {"data": "{part}", "tokenizer": "{wordpiece}"}
 _DEFAULTS = {"data": "{tenfold}"} | _TOKENIZER | _TOKENS
-_READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"}
+_READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"} | NO_THREADS
 _TENFOLD = _FAST | {"data": "{tenfold}"}
 _CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_context": 16, "context_size": 256}
 _CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
-_SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
+_SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"} | NO_THREADS
 _MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
 _TWO_WORKERS = {"workers": 2}
 _PASS = "ours:one_pass"
 
 JOBS = {
-    "raw": Job(_PASS, _FAST, "tokenloom, raw files"),
-    "raw_one_core": Job(_PASS, _FAST, "tokenloom, raw files, one core", cores=1),
+    "raw": Job(_PASS, _FAST | NO_THREADS, "tokenloom, raw files"),
+    "threads": Job(_PASS, _FAST, "tokenloom, raw files, with its threads"),
     "floor": Job("floor:raw", _CORPUS | _TOKENIZER, "floor, raw files"),
     "datasets": Job("peers.datasets:stream", _SAMPLE, "datasets streaming"),
     "zephon": Job("peers.zephon:stream", _SAMPLE, "Zephon"),
@@ -102,7 +104,9 @@ JOBS = {
     "context": Job(_PASS, _CEPE, "tokenloom context, MDS"),
     "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
     "mosaic_workers": Job("peers.mosaic:read", {"data": "{mds_windows}"} | _TWO_WORKERS, "the same, two workers"),
-    "focused": Job(_PASS, _FAST | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"),
+    "focused": Job(
+        _PASS, _FAST | NO_THREADS | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"
+    ),
     "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),
     "sft_reference": Job(_PASS, _SFT | {"engine": "reference"}, "tokenloom sft, reference engine"),
     "datasets_chats": Job("peers.datasets:map_chats", _CHATS, "datasets.map over apply_chat_template"),
@@ -124,6 +128,18 @@ for _name in "corpus", "parquet", "mds_texts":
     _data = _TOKENIZER | {"data": f"{{{_name}}}"}
     JOBS[f"local_{_name}"] = Job(_PASS, _data)
     JOBS[f"remote_{_name}"] = Job("remote:over_http", _data | {"latency": LATENCY})
+_SMALL_SOURCES: dict[str, dict[str, Any]] = {
+    "tiny": {"sizes": [0]},
+    "small": {"sizes": [12_000_000, 30_000_000]},
+    "small_zstd": {"sizes": [12_000_000, 30_000_000], "suffix": ".zst"},
+}
+JOBS |= {
+    f"{name}_among_{ranks}": Job(
+        "lanes:among_ranks", _CORPUS | _TOKENIZER | {"large": "{large}", "world_size": ranks, "steps": 2000} | own
+    )
+    for name, own in _SMALL_SOURCES.items()
+    for ranks in (8, WORLD_SIZE)
+}
 _LARGE = _TOKENIZER | {"data": "{large}", "steps": 500}
 _LANES: dict[str, tuple[str, dict[str, Any]]] = {
     "union_8": ("times_seen", _TOKENS | {"records": 20, "weight": None, "lanes": 8}),

@@ -23,7 +23,7 @@ from tokenloom.tools.benchmarks.ours import pretrain, steps_in
 
 _SMALL_ID = 1 << 16
 """The small source's ids start above any in a token file."""
-_MOST_STEPS, _MOST_SECONDS = 2000, 20
+_MOST_SECONDS = 20
 
 
 def times_seen(tokens: str, records: int, weight: float | None, lanes: int) -> Figures:
@@ -55,7 +55,7 @@ def tiny_source(corpus: str, tokenizer: str, tokens: str, weight: float) -> Figu
 
 
 def among_ranks(
-    large: str, corpus: str, tokenizer: str, world_size: int, sizes: list[int], suffix: str = ""
+    large: str, corpus: str, tokenizer: str, world_size: int, sizes: list[int], steps: int, suffix: str = ""
 ) -> Figures:
     """A step of one rank with one lane, once the small sources have been read. Each of those has a weight of 0.1.
 
@@ -72,10 +72,10 @@ def among_ranks(
             batches = iter(loader)
             while any(loader.stats()["sources"].get(str(size), {"epochs": 0})["epochs"] < 1.2 for size in sizes):
                 next(batches)
-            steps, started = 0, time.process_time()
-            while steps < _MOST_STEPS and time.process_time() < started + _MOST_SECONDS:
-                steps += bool(next(batches))
-            return {"step_seconds": (time.process_time() - started) / steps}
+            made, started = 0, time.process_time()
+            while made < steps and time.process_time() < started + _MOST_SECONDS:
+                made += bool(next(batches))
+            return {"step_seconds": (time.process_time() - started) / made}
 
 
 def _tiny(corpus: str) -> bytes:

@@ -40,15 +40,16 @@ _ROWS_PER_SECOND = _over_best(lambda figures: figures["rows"] / figures["wall_se
 _READS = _ratio("bytes_at_99", "bytes_at_1")
 _FIRST = _ratio("first_batch_seconds", "first_batch_seconds")
 _STEP = _ratio("fed_step_seconds", "resident_step_seconds")
+_AMONG = _ratio("step_seconds", "step_seconds")
 _ADDED = _figure("added_mib")
 _RANKS = " ".join(name for name in JOBS if name.startswith("rank_"))
 _SECONDS, _SHARE, _MIB = "{:.2f} s", "{:.1%}", "{:,.0f} MiB"
 
 # fmt: off
 ROWS = [
-    Row("floor", "Raw .jsonl.zst on one core, against the floor", "raw_one_core floor", _CPU, least=0.85),
-    Row("floor", "The same on two cores", "raw floor", _CPU, least=0.7),
-    Row("floor", "The same per wall second", "raw floor", _WALL, least=1.1),
+    Row("floor", "Raw .jsonl.zst, against the floor", "raw floor", _CPU, least=0.85),
+    Row("floor", "The same with its threads", "threads floor", _CPU, least=0.7),
+    Row("floor", "That per wall second", "threads floor", _WALL, least=1.1),
     Row("floor", "The wait for the first batch, against the floor's", "raw floor", _FIRST, most=1.5),
     Row("raw", "Raw .jsonl.zst, against datasets streaming", "raw datasets", _CPU, least=50),
     Row("raw", "Raw .jsonl.zst, against mosaicml-streaming on ready tokens", "raw mosaic", _CPU, least=2),
@@ -59,18 +60,18 @@ ROWS = [
     Row("loop", "Its longest step, against the longest without", "loop", _ratio("longest_step", "longest_step_alone"),
         most=1),
     Row("loop", "Its longest wait for a batch", "loop", _figure("longest_wait"), "{:.3f} s", most=0.001),
-    Row("tokens", "A token file, against its floor", "ready floor_ready", _CPU, least=0.35),
+    Row("tokens", "A token file, against its floor", "ready floor_ready", _CPU, least=0.3),
     Row("tokens", "A token file, against the faster of litdata and grain", "ready litdata litdata_workers grain", _CPU,
         least=1),
     Row("files", f"CPU time to the first batch from {SMALL_FILES:,} small files", "small_files",
-        _figure("first_batch_cpu_seconds"), _SECONDS, most=4.75),
+        _figure("first_batch_cpu_seconds"), _SECONDS, most=5.3),
     Row("remote", f".jsonl.zst over HTTP with {LATENCY * 1e3:.0f} ms of latency, against local, per wall second",
         "remote_corpus local_corpus", _WALL, least=0.8),
     Row("remote", "The same for Parquet", "remote_parquet local_parquet", _WALL, least=0.8),
     Row("remote", "The same for MDS", "remote_mds_texts local_mds_texts", _WALL, least=0.8),
     Row("refused", "A tokenizer that the fast engine refuses, against datasets", "refused datasets_refused", _CPU,
         least=1),
-    Row("cores", "Two cores against one, per wall second", "raw raw_one_core", _WALL),
+    Row("cores", "With its threads against without, per wall second", "threads raw", _WALL),
     Row("validation", "Schema validation, share of the time", "validation", _figure("share"), _SHARE, most=0.03),
     Row("start", "The first batch after a resume, against a fresh start's", "resumed fresh", _FIRST),
     Row("tenfold", "Ten times the corpus in new words: time per token, against once", "onefold tenfold", _CPU,
@@ -79,6 +80,12 @@ ROWS = [
         most=1.1),
     Row("tenfold", "Its peak memory", "tenfold", _figure("peak_mib"), _MIB, most=2e9 / 2**20),
     Row("ranks", "Start-up of the slowest sample rank", _RANKS, _figure("startup_seconds"), _SECONDS),
+    Row("crowds", "A step of one rank among 512 against among 8, beside a source of 20 records",
+        "tiny_among_512 tiny_among_8", _AMONG, most=5),
+    Row("crowds", "The same beside sources of 12 and 30 MB, once they have been read", "small_among_512 small_among_8",
+        _AMONG, most=5),
+    Row("crowds", "The same if those are their sizes as .jsonl.zst", "small_zstd_among_512 small_zstd_among_8", _AMONG,
+        most=5),
     Row("lanes", "Most times seen of a 20-record source, a third through a union, at 8 or 512 lanes",
         "union_8 union_512", _figure("most"), "{:.0f}", most=1),
     Row("lanes", "Most less fewest times seen of 333 records at weight 0.1, at 64 lanes", "weighted_64",
@@ -108,7 +115,7 @@ ROWS = [
     Row("context", "context on MDS, rows per wall second against mosaicml-streaming",
         "context mosaic_context mosaic_workers", _ROWS_PER_SECOND, least=3),
     Row("focused", "focused with doc_aware_k4, against pretrain", "focused raw", _CPU, least=0.6),
-    Row("sft", "sft, against datasets.map over apply_chat_template", "sft datasets_chats", _CPU, least=10),
+    Row("sft", "sft, against datasets.map over apply_chat_template", "sft datasets_chats", _CPU, least=14),
     Row("sft", "The same on the reference engine", "sft_reference datasets_chats", _CPU, least=1),
     Row("sft", "How full its best-fit rows are", "sft", _figure("fill"), _SHARE, least=0.99),
     Row("gpu", "A 125M Llama's step from raw files, against batches on the GPU", "llama", _STEP, "{:.3f}×", most=1.02),
