@@ -14,10 +14,11 @@ from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.cursor import Cursor
+from tokenloom.nodes.stream.drawing import Feed
 from tokenloom.nodes.stream.lane import ROWS_AT_ONCE, Lane, Lanes, MixedRows
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.nodes.stream.limit import EpochLimit
-from tokenloom.nodes.stream.mix import Feed, Mix
+from tokenloom.nodes.stream.mix import Mix
 from tokenloom.nodes.stream.turns import Rule, Turns
 from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
 from tokenloom.schemas.position import CursorPosition, Position
