@@ -83,7 +83,7 @@ class SpanTokenizer:
             return Examples.of([self._by_offsets(*each) for each in rendered])
         texts, spans = [text for text, _ in rendered], [spans for _, spans in rendered]
         ids, offsets = self._encoder.encode(texts)
-        edges = offsets_of(self._bytes.lengths.take(ids))
+        edges = offsets_of(self._bytes.lengths[ids])
         places, owners = edges[offsets], np.repeat(np.arange(len(texts)), list(map(len, spans)))
         ranges = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64).reshape(-1, 2)
         is_wide = ~np.fromiter(map(str.isascii, texts), np.bool_)
