@@ -118,13 +118,13 @@ class DataFile:
 
         So `given` must hold every option by which the answer could differ.
         """
-        if (key := (look, *given)) not in self.answers:
+        if (key := (look, *given) if given else look) not in self.answers:
             self.answers[key] = look(self, means)
         return cast(T, self.answers[key])
 
     def learnt(self, look: Callable[["DataFile", Any], T], *given: Hashable) -> T | None:
         """That answer if it is there. It reads nothing."""
-        return cast(T | None, self.answers.get((look, *given)))
+        return cast(T | None, self.answers.get((look, *given) if given else look))
 
     def locate(self, position: int) -> tuple[str, int]:
         """The unit and number by which a person finds this position."""

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple, NoReturn
 
@@ -32,7 +32,7 @@ _LIST_OF_MESSAGES = re.compile(rb'[^{]*\{[^{}\n]*"(role|from)": ?"')
 _PREFACE = re.compile(rb"\s*+((?:[^\[{\s][^\r\n]*+\s*+)*+)")
 _FENCE = re.compile(rb"^[ \t]*(```|~~~)|```\w*\s*$", re.MULTILINE)
 _SEVERAL_LINES = re.compile(rb"\[\s*\{(?![^{}\n]*\"(role|from)\")|\{\s*\n")
-_NESTS = re.compile(rb'^\[|^\{\s*\n|":\s*[\[{]')
+_OPENS, _NESTS = re.compile(rb"\[|\{\s*\n"), re.compile(rb'":\s*[\[{]')
 _LINE_AND_MORE = re.compile(rb"[^\r\n]*[}\]]\s*[\r\n]\s*[^\s,\]}]")
 
 
@@ -46,6 +46,10 @@ class _Start(NamedTuple):
     has_preface: bool
     """Whether other text comes before the first line that starts with a bracket."""
     is_fenced: bool
+
+
+_one_of_a_kind = cache(_Start)
+"""The garbage collector would walk one for each file."""
 
 
 class JsonLines(LineFormat):
@@ -91,7 +95,7 @@ def _start_of(file: DataFile, text: TextFile) -> _Start:
     preface = _PREFACE.match(head)
     assert preface
     rest = head[preface.end() :].partition(b"\n```")[0]
-    is_one_value = _NESTS.search(rest) is not None and not _LINE_AND_MORE.match(rest)
+    is_one_value = bool(_OPENS.match(rest) or _NESTS.search(rest)) and not _LINE_AND_MORE.match(rest)
     is_fenced = _FENCE.search(preface[1]) is not None
     if preface[1] and not is_fenced:
         # A broken first line may be followed by a last or a very long one.
@@ -101,7 +105,7 @@ def _start_of(file: DataFile, text: TextFile) -> _Start:
     if file.format == "json" or is_array or is_one_value:
         with suppress(FileError):  # The reader of lines meets the same fault, and says where.
             holds_lines = _starts_with_lines(text)
-    return _Start(holds_lines, is_array, is_one_value, bool(preface[1]), is_fenced)
+    return _one_of_a_kind(holds_lines, is_array, is_one_value, bool(preface[1]), is_fenced)
 
 
 def _starts_with_lines(text: TextFile) -> bool:

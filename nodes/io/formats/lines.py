@@ -5,7 +5,7 @@ from functools import cached_property
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.io.formats.base import Format, byte_ranges
-from tokenloom.nodes.io.read.lines import Lines
+from tokenloom.nodes.io.read.lines import Lines, OneBlock
 from tokenloom.nodes.io.read.text import TextFile
 from tokenloom.nodes.io.storage.ranges import read_range
 from tokenloom.schemas.files import DataFile, Split
@@ -25,8 +25,10 @@ class LineFormat(Format):
         return lines_in(split, TextFile(split.file, reading))
 
 
-def lines_in(split: Split, text: TextFile) -> Lines:
+def lines_in(split: Split, text: TextFile) -> BaseNode[RawRecords]:
     file, start, stop = split
+    if (start, stop) == (0, file.size) and (block := OneBlock.of(text)):
+        return block
     end = None if file.compression else stop
     # An open archive holds a chunk twice, and a mix has many open, each with small blocks.
     size = max(2 * text.reading.block_bytes, 1 << 18)

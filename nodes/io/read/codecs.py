@@ -2,7 +2,9 @@
 
 import bz2
 import lzma
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from gzip import BadGzipFile
 from typing import Any, Protocol
 
@@ -145,3 +147,26 @@ CODECS: dict[str, Callable[[], Decompressor]] = {
     "xz": lzma.LZMADecompressor,
 }
 CODEC_ERRORS: tuple[Any, ...] = (zstandard.ZstdError, igzip_lib.IsalError, lzma.LZMAError, OSError)
+
+
+class _OfThread(threading.local):
+    """To make a zstd decoder takes longer than to decode a small file."""
+
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_own = _OfThread()
+
+
+def at_once(compression: str, stored: bytes, limit: int) -> bytes | None:
+    """The content, if this is one sound frame or member with less than `limit` bytes."""
+    with suppress(MemoryError, *CODEC_ERRORS):
+        if compression != "zstd":
+            codec = CODECS[compression]()
+            data = codec.decompress(stored, limit)
+            return data if codec.eof and not codec.unused_data and len(data) < limit else None
+        if zstandard.frame_content_size(stored) < limit:
+            # Of an empty frame it does not look at what follows.
+            return _own.zstd.decompress(stored, limit - 1, allow_extra_data=False) or None
+    return None

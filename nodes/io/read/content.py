@@ -6,6 +6,7 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.io.read.codecs import at_once
 from tokenloom.nodes.io.read.decompress import Decompress
 from tokenloom.nodes.io.read.read import Read
 from tokenloom.nodes.io.storage.ranges import is_local, read_range
@@ -28,6 +29,10 @@ def chunks_of(
 
 def head_of(file: DataFile, options: ReadOptions, size: int = HEAD_BYTES) -> tuple[bytes, bool]:
     """The content's first bytes, and whether they are all. Later damage is left to the reader, which says where."""
+    if file.size < size and is_local(file):
+        stored = read_range(file, 0, file.size, options)
+        if whole := at_once(file.compression, stored, size) if file.compression else stored:
+            return whole, True
     data = bytearray()
     try:
         for chunk in Decompress(Read(file, options, 0, size)):

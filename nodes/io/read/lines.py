@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
 from io import BytesIO
-from typing import cast
+from itertools import accumulate
+from typing import Any, cast
 
 import numpy as np
 from pydantic import PositiveInt
@@ -12,9 +14,9 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import reject
-from tokenloom.nodes.core.node import State
+from tokenloom.nodes.core.node import Node, State
 from tokenloom.nodes.core.threads import stop_if_cancelled
-from tokenloom.nodes.core.window import Window
+from tokenloom.nodes.core.window import Window, changed_data
 from tokenloom.nodes.io.read.content import opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
 from tokenloom.nodes.io.read.read import with_keywords
@@ -35,7 +37,16 @@ LONG_RECORD = 16 << 10
 """From this size on, a record is worth taking many lines at a time."""
 
 
-class Delimited(Window[Chunk, RawRecords]):
+@dataclass(slots=True)
+class _Uncut:
+    """What is left of a chunk of `size` bytes. Many files are open, and none may hold on to what it has given."""
+
+    data: bytes
+    file: DataFile
+    size: int
+
+
+class Delimited(Window[Any, RawRecords]):
     """A block ends with the record that fills it, wherever the chunks end.
 
     It gives the records that start before `stop`. Its source starts at byte `first`. For the records of a later range,
@@ -60,8 +71,8 @@ class Delimited(Window[Chunk, RawRecords]):
         """The records of a block that starts at the mark, and how many lines it has."""
         raise NotImplementedError
 
-    def size(self, item: Chunk) -> int:
-        return len(item.data)
+    def size(self, item: _Uncut) -> int:
+        return item.size
 
     def more_follows(self) -> bool:
         return self._stop is None or self.mark["byte"] < self._stop
@@ -77,13 +88,13 @@ class Delimited(Window[Chunk, RawRecords]):
         self._discarded = 0
         return super().restore(state)
 
-    def pull(self) -> Chunk:
+    def pull(self) -> _Uncut:
         try:
-            chunk = super().pull()
+            chunk, skip = super().pull(), 0 if self._held else self._skip
             # After a restore, the saved place may lie in a longer chunk than this.
-            while self._skip and not self._held and len(chunk.data) <= self._skip:
+            while skip and len(chunk.data) <= skip:
                 chunk = Chunk(chunk.data + super().pull().data, chunk.file)
-            return chunk
+            return _Uncut(chunk.data[skip:], chunk.file, len(chunk.data))
         except FileError as error:
             if error.kind != "truncated_archive":
                 raise
@@ -102,13 +113,12 @@ class Delimited(Window[Chunk, RawRecords]):
         except FileError as damage:
             error = damage
         if error.position is None and self.delimiter == b"\n" and self._stop is None:
-            held = b"".join(chunk.data for _, chunk, _ in self._held)
-            error.position = self.mark["line"] + held.count(b"\n", self._skip)
+            error.position = self.mark["line"] + sum(chunk.data.count(b"\n") for _, chunk, _ in self._held)
         raise error
 
-    def cut(self, items: list[Chunk], skip: int, last: bool) -> tuple[list[RawRecords], int]:
+    def cut(self, items: list[_Uncut], skip: int, last: bool) -> tuple[list[RawRecords], int]:
         file, width = items[0].file, len(self.delimiter)
-        data = b"".join([memoryview(items[0].data)[skip:], *(chunk.data for chunk in items[1:])])
+        data = b"".join([chunk.data for chunk in items])
         # A record that a leading delimiter ends needs its last unit kept, for that delimiter to be seen as its end.
         whole, used = max(0, len(data) - len(data) % width - width * (self.leads and not last)), 0
         if self.mark["discard"]:
@@ -137,6 +147,9 @@ class Delimited(Window[Chunk, RawRecords]):
             self._advance(end - used, lines - endless, discard=endless)
             blocks += [block] if block.values else []
             used, records = end, records + len(block.values)
+        at = used
+        for chunk in items:
+            chunk.data, at = chunk.data[at:], max(0, at - len(chunk.data))
         return blocks, len(data) if last else used
 
     def _end_after(self, data: bytes, at: int) -> int:
@@ -194,12 +207,56 @@ class Lines(Delimited):
         lines: Packed | list[bytes] = Packed(data, lengths)
         if self.mark["byte"] == 0 and (bom := bom_size(file, data[: min(sizes[0], 3)])):
             lines = [lines[0][bom:] or b"\n", *lines[1:]]
-        elif np.frombuffer(data, np.uint8)[starts].min() > ord(" "):
+        elif np.frombuffer(data, np.uint8)[starts].min() > ord(" "):  # Then none is blank.
             return RawRecords(lines, origins, sizes), len(sizes)
         block = RawRecords(list(lines), origins, sizes)
         if any(map(bytes.isspace, lines)):
             block = block.take([i for i, line in enumerate(lines) if not line.isspace()])
         return block, len(sizes)
+
+
+class OneBlock(Node[RawRecords]):
+    """The block and the states that `Lines` gives for a small file, at a fraction of the cost of setting one up."""
+
+    gives = RawRecords
+
+    def __init__(self, block: RawRecords, block_bytes: int) -> None:
+        super().__init__()
+        self._block, self._block_bytes = block, block_bytes
+
+    @classmethod
+    def of(cls, text: TextFile) -> "OneBlock | None":
+        """None unless the text is at hand, and has nothing to leave out, such as a BOM or a blank line."""
+        file, data, block_bytes = text.file, text.whole, text.reading.block_bytes
+        if not data or len(data) >= min(block_bytes, text.options.max_record_bytes) or not data[:1].isascii():
+            return None
+        lines = BytesIO(data).readlines()
+        if any(map(bytes.isspace, lines)):
+            return None
+        sizes = list(map(len, lines))
+        positions = [0, *accumulate(sizes[:-1])] if file.unit == "byte" else range(1, len(lines) + 1)
+        return cls(RawRecords(lines, Origins.of(file, positions), sizes), block_bytes)
+
+    def reset(self, initial_state: State | None = None) -> None:
+        super().reset(initial_state)
+        self._served = initial_state["served"] if initial_state else 0
+        if initial_state and initial_state.get("check", self._block_bytes) != self._block_bytes:
+            raise changed_data()
+
+    def get_state(self) -> State:
+        return _state_of_lines(self._served, self._block_bytes)
+
+    def next(self) -> RawRecords:
+        if self._served:
+            raise StopIteration
+        self._served = 1
+        return self._block
+
+
+@cache
+def _state_of_lines(served: int, block_bytes: int) -> State:
+    state = {"source": {"offset": 0}, "skip": 0, "mark": {"byte": 0, "line": 1, "discard": False}, "served": served}
+    return state | {"check": block_bytes} if served else state
 
 
 class NumberedLines:

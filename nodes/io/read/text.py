@@ -16,6 +16,7 @@ from tokenloom.schemas.items import Chunk
 from tokenloom.schemas.reading import Reading
 
 _FIRST_LINE_ENDS_IN_CR = re.compile(rb"[^\r\n]*+\r.", re.DOTALL)
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def decode(data: bytes) -> str:
@@ -43,10 +44,13 @@ def bom_size(file: DataFile, head: bytes) -> int:
 
 
 class Encoding(NamedTuple):
-    first_bytes: bytes
-    """Enough to hold a byte-order mark."""
+    mark: bytes
+    """Its byte-order mark, if any."""
     ends_lines_in_cr: bool
     """As older Macs save text, and some spreadsheets."""
+
+
+_USUAL = Encoding(b"", ends_lines_in_cr=False)
 
 
 class TextFile:
@@ -68,7 +72,12 @@ class TextFile:
     @property
     def first_byte(self) -> int:
         """Where the text starts."""
-        return bom_size(self.file, self.encoding.first_bytes)
+        return bom_size(self.file, self.encoding.mark)
+
+    @property
+    def whole(self) -> bytes | None:
+        """All of it as stored, if it has been read, and its lines end in LF or CRLF."""
+        return None if self.encoding.ends_lines_in_cr else self._whole
 
     def chunks(self, start: int, stop: int | None, chunk_bytes: int | None = None) -> BaseNode[Chunk]:
         """As `chunks_of`, but lines end in LF or CRLF. Each byte keeps its place."""
@@ -92,7 +101,9 @@ class TextFile:
 def _encoding_of(file: DataFile, text: TextFile) -> Encoding:
     head = text._stored_head
     in_cr = b"\r" in head and b"\r\n" not in head and _FIRST_LINE_ENDS_IN_CR.match(head) is not None
-    return Encoding(head[: len(codecs.BOM_UTF8)], in_cr)
+    if in_cr or head.startswith(_MARKS):
+        return Encoding(next(filter(head.startswith, _MARKS), b""), in_cr)
+    return _USUAL
 
 
 class _Held(FromOffset):

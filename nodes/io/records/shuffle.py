@@ -63,7 +63,7 @@ class Shuffle(Window[Any, RawRecords]):
         return block
 
     def size(self, item: Waiting) -> int:
-        return item.total_size + self._overhead * len(item.origins)
+        return item.total_size + self._overhead * item.count
 
     def checksum(self, items: list[Waiting]) -> int:
         return self._checksum

@@ -4,11 +4,12 @@ import marshal
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from operator import getitem
-from typing import Any, NamedTuple
+from operator import attrgetter, getitem
+from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenloom.nodes.core.digests import checksum_of
@@ -22,12 +23,13 @@ _FORM_OF = {dtype: form for form, dtype in enumerate(_DTYPES)}
 _BYTES, _MARSHALLED, _AS_IT_IS = _FORM_OF[None], -1, -2
 _SMALL_RECORD = 128
 """Below so many bytes, a record's dict and strings take several times as much as the window allows for it."""
+_SMALL_BLOCK = 16 << 10
 _SCALARS = {str, int, float, bool, type(None)}
 _BLOCKS_AT_ONCE = 8
 """In a checksum, which copies their places."""
 
 
-class Waiting(NamedTuple):
+class Waiting(Struct, gc=False):
     """One block. It takes no call to numpy, since a block may be a file's only record.
 
     Its bytes are one buffer: many small ones that are freed in shuffled order would slow every later allocation.
@@ -44,6 +46,10 @@ class Waiting(NamedTuple):
     """A checksum of the records that are bytes."""
     origins: Origins
     epoch: int
+
+    @property
+    def count(self) -> int:
+        return len(self.sizes) // 8
 
     @classmethod
     def of(cls, block: RawRecords) -> "Waiting":
@@ -79,24 +85,23 @@ class Gathered:
     """A window's blocks, with an entry for each record in each array."""
 
     def __init__(self, blocks: Sequence[Waiting]) -> None:
-        holders, forms, lengths, sizes, _, contents, origins, epochs = zip(*blocks, strict=True)
-        counts = np.fromiter(map(len, sizes), np.int64, len(blocks)) // 8
+        forms, lengths, sizes = ([*map(attrgetter(name), blocks)] for name in ("form", "lengths", "sizes"))
+        counts = np.array([block.count for block in blocks])
         firsts = offsets_of(counts)
-        self._origins, self._epoch = Origins.join(origins), epochs[0]
+        self._origins, self._epoch = Origins.join(block.origins for block in blocks), blocks[0].epoch
         self.sizes = _numbers(sizes)
         self._lengths = self.sizes if lengths == sizes else _numbers(lengths)
         ends = offsets_of(self._lengths)
         ends[:-1] -= np.repeat(ends[firsts[:-1]], counts)
         self._starts = _narrow(ends[:-1])
         del ends
-        views = (None if form == _AS_IT_IS else memoryview(one) for one, form in zip(holders, forms, strict=True))
         self._forms = np.repeat(np.array(forms, np.int8), counts)
-        self._holders = np.repeat(np.fromiter(views, object, len(blocks)), counts)
+        self._holders = np.repeat(np.fromiter(map(_to_slice, blocks), object, len(blocks)), counts)
         """For each record the buffer that it lies in, or else the record."""
         if _AS_IT_IS in forms:
             whole = chain.from_iterable(block.holder for block in blocks if block.form == _AS_IT_IS)
             self._holders[self._forms == _AS_IT_IS] = np.fromiter(whole, object)
-        self.checksum = self._checksum(firsts, np.array(contents, np.int64))
+        self.checksum = self._checksum(firsts, np.array([block.content for block in blocks], np.int64))
 
     def _checksum(self, firsts: NDArray[np.int64], contents: NDArray[np.int64]) -> int:
         """Of each record's file, position and size, and of the content of those that are bytes."""
@@ -130,6 +135,11 @@ class Gathered:
     def free(self, chosen: NDArray[np.intp]) -> None:
         """Freeing a whole window's records at its end would hold up the other threads."""
         self._holders[chosen] = None
+
+
+def _to_slice(block: Waiting) -> Any:
+    """A view spares a copy, but is two more objects for the garbage collector."""
+    return memoryview(block.holder) if block.form != _AS_IT_IS and len(block.holder) > _SMALL_BLOCK else block.holder
 
 
 def _value(holder: Any, span: slice, form: int) -> Any:

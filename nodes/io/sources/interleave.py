@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import key_of, uniform
@@ -30,7 +31,7 @@ _SPLITS_AHEAD = 8
 _SAVED, _UNREAD = attrgetter("saved"), attrgetter("unread")
 
 
-class _Open(NamedTuple):
+class _Open(Struct):
     chain: BaseNode[RawRecords]
     saved: list[Any]
     """The share's number, the chain's state, and how much of the split it has given, in the gauge's units."""
@@ -59,6 +60,7 @@ class Interleave(Node[RawRecords]):
         self.data, self._epoch, self._lane, self._gauge = source, epoch, lane or LaneId(), gauge
         width = width or math.ceil(source.geometry.open_splits / self._lane.of)
         self._width = width if source.options.shuffle else 1
+        self._is_remote = any(map(attrgetter("pieces"), source.files))
         self._holdout = Holdout(source, partial(_stream, reading=source.reading))
         self._reading = replace(source.reading, block_bytes=turn_bytes) if turn_bytes else source.reading
 
@@ -86,13 +88,15 @@ class Interleave(Node[RawRecords]):
 
     def next(self) -> RawRecords:
         while True:
-            self._fetch_ahead()
+            if self._is_remote:
+                self._fetch_ahead()
             while len(self._open) < self._width and self._opened < len(self.shares):
                 self._open_share(self._opened, None)
                 self._opened += 1
             if not self._open:
                 raise StopIteration
-            chain, (number, _, read), _ = self._open.popleft()
+            turn = self._open.popleft()
+            chain, (number, _, read) = turn.chain, turn.saved
             share = self.shares[number]
             try:
                 whole = next(chain)
@@ -103,7 +107,7 @@ class Interleave(Node[RawRecords]):
                 reject(error.at(share.split.file))
                 continue
             self._keep_open(chain, number, chain.state_dict(), read + units_in(whole, share.split.file))
-            if block.values:
+            if block.sizes:
                 return self.checked(RawRecords(block.values, block.origins, block.sizes, self._epoch))
 
     def _fetch_ahead(self) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.io.sources.source import Source
@@ -16,7 +17,7 @@ class LaneId(NamedTuple):
     of: int = 1
 
 
-class Share(NamedTuple):
+class Share(Struct, frozen=True, gc=False):
     """The records of a split whose hash, as a number in [0, 1), is at least `low` and below `high`."""
 
     split: Split
@@ -37,9 +38,7 @@ def shares_of(source: Source[Options], epoch: int, lane: LaneId) -> list[Share]:
     offsets = offsets_of(source.split_sizes[order])
     low, high = (int(offsets[-1]) * number / lane.of for number in (lane.number, lane.number + 1))
     first, last = np.searchsorted(offsets, low, "right") - 1, np.searchsorted(offsets, high, "left")
-    starts = offsets[first : last + 1].tolist()
-    sizes = zip(order[first:last].tolist(), starts, np.diff(starts).tolist(), strict=False)
-    return [
-        Share(source.splits[split], size, max(0.0, (low - start) / size), min(1.0, (high - start) / size))
-        for split, start, size in sizes
-    ]
+    starts, sizes = offsets[first:last], np.diff(offsets[first : last + 1])
+    lows, highs = np.maximum(0, (low - starts) / sizes), np.minimum(1, (high - starts) / sizes)
+    splits = map(source.splits.__getitem__, order[first:last].tolist())
+    return list(map(Share, splits, sizes.tolist(), lows.tolist(), highs.tolist()))

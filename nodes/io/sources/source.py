@@ -52,10 +52,10 @@ class Source(Generic[OptionsT]):
         formats = {file.format for file in self.files}
         self.used_options = selection.used_options | {_OPTION_OF[one] for one in formats & _OPTION_OF.keys()}
         """Which of the options for some kinds of data its files have a use for."""
-        folder = posixpath.commonpath([posixpath.dirname(file.path).lstrip("/") for file in self.files])
+        folders = {file.path.rpartition("/")[0].lstrip("/") for file in self.files}
+        depth = len(folder.split("/")) if (folder := posixpath.commonpath(list(folders))) else 0
         for file in self.files:
-            file.source = name
-            file.name = "/".join([part for part in file.path.split("/") if part][len(folder and folder.split("/")) :])
+            file.source, file.name = name, "/".join([*filter(None, file.path.split("/"))][depth:])
         self.size = sum(file.size for file in self.files)
         self.left_out = any(file.left_out for file in self.files)
         self.split_field = SplitField(self.files, options, self.reading)

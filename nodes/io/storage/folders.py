@@ -63,14 +63,15 @@ class Found:
             if name in readers and path not in self._taken and (files := readers[name](folder)) is not None:
                 groups[path] = files
                 described.add(folder)
-        order = cache(natural_order)
+        order, singles = cache(natural_order), dict[str, DataFile]()
         for path in sorted(self.entries, key=order):
             if path not in self._taken:
                 if file := None if path.rpartition("/")[0] in described else self._single(path):
-                    groups[file.path] = [file]
+                    singles[file.path] = file
                 else:
                     self.others.append(path)
-        return [file for path in sorted(groups, key=order) for file in groups[path]]
+        paths = sorted(groups | singles, key=order)
+        return [file for path in paths for file in ([singles[path]] if path in singles else groups[path])]
 
     def _single(self, path: str) -> DataFile | None:
         stem, _, suffix = path.rpartition(".")

@@ -45,16 +45,17 @@ def is_never_data(name: str, is_folder: bool) -> bool:
     return name.lower() in ("__macosx", "__pycache__") if is_folder else _ABOUT_THE_DATA.fullmatch(name) is not None
 
 
-def natural_order(path: str) -> tuple[tuple[int | str, ...], ...]:
-    """A sort key that puts part-2 before part-10."""
-    return tuple(map(_order_of_name, path.split("/")))
+def natural_order(path: str) -> str:
+    """A sort key that puts part-2 before part-10. It is text, so that the garbage collector has nothing to walk."""
+    return "\0".join(map(_order_of_name, path.split("/")))
 
 
 @lru_cache(maxsize=1024)  # The folders' names come again for each file.
-def _order_of_name(name: str) -> tuple[int | str, ...]:
-    runs: list[int | str] = [*_NUMBER.split(name), -1, name]
-    runs[1:-2:2] = map(int, runs[1:-2:2])
-    return tuple(runs)
+def _order_of_name(name: str) -> str:
+    """A NUL ends each run, and sorts before whatever would go on. A number leads with its length."""
+    runs = _NUMBER.split(name)
+    runs[1::2] = [chr(2 + len(digits := run.lstrip("0"))) + digits for run in runs[1::2]]
+    return "\0".join([*runs, "\1", name])
 
 
 def expand_braces(pattern: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Refusing a choice of files that is as likely a slip as meant."""
 
 import posixpath
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection
 
 from tokenloom.nodes.io.storage.names import format_of
@@ -15,12 +15,13 @@ def refuse_copies(files: list[DataFile], named: Collection[DataFile], reads_all:
 
     `named` are those that the user wrote out one by one.
     """
-    alike = defaultdict(list)
-    for file in (file for file in files if file.size):
-        plain = file.url.rpartition(".")[0] if file.compression else file.url
-        stem, _, suffix = plain.rpartition(".")
-        alike[stem if format_of(suffix.lower()) else plain].append(file)
-    for copies in (copies for copies in alike.values() if copies[1:]):
+    files = [file for file in files if file.size]
+    stems = list(map(_stem_of, files))
+    alike: dict[str, list[DataFile]] = {stem: [] for stem, times in Counter(stems).items() if times > 1}
+    for stem, file in zip(stems, files, strict=True):
+        if stem in alike:
+            alike[stem].append(file)
+    for copies in alike.values():
         urls, are_named = [printable(file.url) for file in copies], all(file in named for file in copies)
         if (twice := [url for url in urls if urls.count(url) > 1]) and not (are_named and reads_all):
             raise OptionError(
@@ -32,6 +33,12 @@ def refuse_copies(files: list[DataFile], named: Collection[DataFile], reads_all:
                 f"{urls[0]} and {urls[1]} seem to hold the same records. Pass a pattern that matches one of them or, "
                 "to read both, a list of the files."
             )
+
+
+def _stem_of(file: DataFile) -> str:
+    plain = file.url.rpartition(".")[0] if file.compression else file.url
+    stem, _, suffix = plain.rpartition(".")
+    return stem if format_of(suffix.lower()) else plain
 
 
 def refuse_text_among_others(url: str, files: list[DataFile]) -> None:
@@ -52,7 +59,7 @@ def refuse_text_among_others(url: str, files: list[DataFile]) -> None:
 def refuse_several_splits(url: str, files: list[DataFile], are_chosen: bool = False) -> None:
     """For what a wildcard matched, and what the rules for a folder let through, such as Test.csv or testset.csv."""
     paths = [(file.folder or file.path).strip("/") for file in files]
-    common = posixpath.commonpath(map(posixpath.dirname, paths))
+    common = posixpath.commonpath(list({path.rpartition("/")[0] for path in paths}))
     names = {loosened(path[len(common) :].lstrip("/")): file for path, file in zip(paths, files, strict=True)}
     splits = splits_by_name(sorted(names))
     if in_none := set(names).difference(*splits.values()):

@@ -15,6 +15,7 @@ WORDS_OF = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]|\b[Ss]plit=")
+_ANY_WORD = re.compile("|".join(word for words in WORDS_OF.values() for word in words))
 _SHARD = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*")
 _SPLIT_NAME = re.compile(r"\w+(\.\w+)*")
 _MOST_LISTED = 40
@@ -37,6 +38,7 @@ def splits_by_name(paths: Collection[str]) -> dict[str, list[str]]:
     shards = [(found[1], path) for path in paths if (found := _SHARD.fullmatch(path))]
     if shards and all(_SPLIT_NAME.fullmatch(split) for split, _ in shards):
         return _grouped(shards)
+    paths = list(filter(_ANY_WORD.search, paths))
     by_folder = _grouped((split, path) for path in paths for split in splits_named_in(path.rpartition("/")[0]))
     return by_folder or _grouped((split, path) for path in paths for split in splits_named_in(path.split("/")[-1]))
 

@@ -6,9 +6,10 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from fsspec import AbstractFileSystem
+from msgspec import Struct, structs
 
 from tokenloom.nodes.io.storage.retry import call, retried, wait_asked_for
 from tokenloom.schemas.errors import ReadError
@@ -24,7 +25,7 @@ _SHORTEST_PIECE = 64 << 10
 _NAMES_WORTH_A_LISTING = 8
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     path: str
     is_folder: bool
     size: int | None = None
@@ -104,7 +105,7 @@ class Store:
         """Asks the storage, whatever is remembered."""
         self.fs.invalidate_cache(path)
         with suppress(FileNotFoundError, NotADirectoryError):
-            return _described(self._ask("info", path, self.options.read_timeout))._replace(path=path)
+            return structs.replace(_described(self._ask("info", path, self.options.read_timeout)), path=path)
         return None
 
     def children(self, folder: str) -> list[Entry]:
@@ -194,9 +195,13 @@ class LocalStore(Store):
 
     def copy(self, file: DataFile, start: int, stop: int, write: Write) -> None:
         def attempt() -> bytes:
-            with open(file.path, "rb") as stream:
+            # With a buffer, opening takes three times as long. Without, a read may stop short.
+            with open(file.path, "rb", buffering=0) as stream:
                 stream.seek(start)
-                return stream.read(stop - start)
+                data = stream.read(stop - start)
+                while (left := stop - start - len(data)) and (more := stream.read(left)):
+                    data += more
+                return data
 
         # A mounted file system fails now and then too.
         with suppress(FileNotFoundError):

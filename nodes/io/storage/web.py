@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
+from msgspec import structs
+
 from tokenloom.nodes.core.background import at_once
 from tokenloom.nodes.io.storage.retry import call, on_loop, retried
 from tokenloom.nodes.io.storage.store import Entry, Store, Write, changed, check_same
@@ -90,7 +92,7 @@ class WebStore(Store):
             counted[0] = 0
             async for data in reply.content.iter_any():
                 counted[0] += len(data)
-        return entry._replace(size=counted[0])
+        return structs.replace(entry, size=counted[0])
 
     @asynccontextmanager
     async def _get(self, path: str, start: int, stop: int | None) -> AsyncIterator[Any]:
