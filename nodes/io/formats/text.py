@@ -15,7 +15,7 @@ from tokenloom.nodes.io.read.lines import LONG_RECORD, NumberedLines
 from tokenloom.nodes.io.read.text import TextFile, decode
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import DataFile, Split
-from tokenloom.schemas.items import RawRecords
+from tokenloom.schemas.items import Packed, RawRecords
 from tokenloom.schemas.reading import Reading
 
 _BLANK_LINE = re.compile(rb"\n[ \t\r\f\v]*+\n")
@@ -38,11 +38,12 @@ class _DecodeLines(Stage[RawRecords, RawRecords]):
     def next(self) -> RawRecords:
         while True:
             lines = self.pull()
-            stripped = list(map(bytes.rstrip, lines.values, repeat(b"\r\n")))
+            data = lines.values.data if isinstance(lines.values, Packed) else b"".join(lines.values)
             try:
-                values: list[Any] = [{"text": text} for text in map(decode, stripped)]
+                texts = decode(data).split("\n")[: len(lines.sizes)]
+                values: list[Any] = [{"text": text} for text in map(str.rstrip, texts, repeat("\r"))]
             except RecordError:
-                values = list(map(_record, stripped))
+                values = [_record(line.rstrip(b"\r\n")) for line in lines.values]
             if (block := without_faults(RawRecords(values, lines.origins, lines.sizes))).values:
                 return self.checked(block)
 

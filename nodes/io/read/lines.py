@@ -200,19 +200,16 @@ class Lines(Delimited):
         super().__init__(source, reading, max(start - 1, 0), start > 0, stop)
 
     def records(self, file: DataFile, data: bytes) -> tuple[RawRecords, int]:
-        sizes = list(map(len, BytesIO(data)))
-        lengths = np.fromiter(sizes, np.int64, len(sizes))
-        starts, first = offsets_of(lengths)[:-1], self.mark[file.unit]
-        origins = Origins.of(file, first + starts if file.unit == "byte" else range(first, first + len(sizes)))
-        lines: Packed | list[bytes] = Packed(data, lengths)
-        if self.mark["byte"] == 0 and (bom := bom_size(file, data[: min(sizes[0], 3)])):
-            lines = [lines[0][bom:] or b"\n", *lines[1:]]
-        elif np.frombuffer(data, np.uint8)[starts].min() > ord(" "):  # Then none is blank.
-            return RawRecords(lines, origins, sizes), len(sizes)
-        block = RawRecords(list(lines), origins, sizes)
-        if any(map(bytes.isspace, lines)):
-            block = block.take([i for i, line in enumerate(lines) if not line.isspace()])
-        return block, len(sizes)
+        lines = BytesIO(data).readlines()
+        sizes = list(map(len, lines))
+        lengths, first = np.fromiter(sizes, np.int64, len(sizes)), self.mark[file.unit]
+        positions = first + offsets_of(lengths)[:-1] if file.unit == "byte" else range(first, first + len(lines))
+        if bom := self.mark["byte"] == 0 and bom_size(file, lines[0]):
+            lines[0] = lines[0][bom:] or b"\n"
+        if not (bom or any(map(bytes.isspace, lines))):
+            return RawRecords(Packed(data, lengths), Origins.of(file, positions), sizes), len(lines)
+        block = RawRecords(lines, Origins.of(file, positions), sizes)
+        return block.take([i for i, line in enumerate(lines) if not line.isspace()]), len(lines)
 
 
 class OneBlock(Node[RawRecords]):
