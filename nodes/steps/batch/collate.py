@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.core.node import Map, Node, upstream
 from tokenloom.nodes.steps.batch.about import about_rows
 from tokenloom.nodes.steps.batch.each_row import has_failed
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import SchemaError

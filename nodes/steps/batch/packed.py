@@ -11,10 +11,10 @@ import numpy as np
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.steps.batch.collate import Collate, padded
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.batch import FLASH_KEYS
 from tokenloom.schemas.columns import MALFORMED, Columns, Integers, Ragged
 from tokenloom.schemas.errors import SchemaError

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.steps.chat.align import Span
 from tokenloom.nodes.steps.chat.spelling import Spellings
 from tokenloom.nodes.steps.tokens.encoder import Encoder
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.items import offsets_of, unjoin
 
 _ONE_BYTE = re.compile("<0x[0-9A-F]{2}>")

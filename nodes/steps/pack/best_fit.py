@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from pydantic import InstanceOf, PositiveInt
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keys import key_of, permutation
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, offsets_of

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.steps.tokens.encoder import Encoder
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Documents, offsets_of

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import FirstRecords, Map
@@ -25,6 +24,7 @@ from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded
 from tokenloom.nodes.steps.tokens.ready_ids import check_ids, in_range
 from tokenloom.nodes.steps.tokens.ready_records import LOSS_MASKS, READY_FIELDS, Ready, ready_documents
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.errors import OptionError, RecordError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.items import Documents, Packed, Records, offsets_of, unjoin

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import among, count
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.pack.rows import AnyBlock, AsRows
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.columns import Columns, Spans
 from tokenloom.schemas.items import Documents, offsets_of
 from tokenloom.schemas.rows import Row, Rows

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.arrays import joined
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Map, Stage, State
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.tasks.focused.held import Held, RowsAt
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.rows import Row
