@@ -31,7 +31,7 @@ class Ragged(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Row i has `holder[starts[i]:stops[i]]`. Rows may overlap, and leave gaps."""
+    """Row i has `holder[starts[i]:stops[i]]`. Rows may overlap. An array of objects is a holder for each row."""
 
     holder: Any
     starts: Integers
@@ -68,12 +68,16 @@ class Columns:
         table = np.zeros((count, len(NUMBERS) + 2 * len(columns)), np.int64)
         for name, values in numbers.items():
             table[:, NUMBERS.index(name)] = values
-        line = np.empty(len(columns) + 1, object)
+        holders = np.empty((count, len(columns) + 1), object)
         for place, (holder, starts, stops) in enumerate(columns):
             at = len(NUMBERS) + 2 * place
-            line[place] = np.ascontiguousarray(holder) if isinstance(holder, np.ndarray) else holder
             table[:, at], table[:, at + 1] = starts, stops
-        holders = line[None].repeat(count, axis=0)
+            if not isinstance(holder, np.ndarray):
+                holders[:, place].fill(holder)
+            elif holder.dtype == object:
+                holders[:, place] = holder
+            else:
+                holders[:, place].fill(np.ascontiguousarray(holder))
         if others is not None:
             holders[:, -1] = np.fromiter(others, object, count)
         return Columns((ORIGINS, *fields), table, holders)

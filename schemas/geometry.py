@@ -42,6 +42,8 @@ class Geometry:
     """Whether every Parquet column that is read counts toward the window, or only the graph's main ones."""
     block_bytes: PositiveInt = 512 * KIB
     """Raw bytes in a block: enough to make the cost per block small, few enough to start fast."""
+    shuffled_block_bytes: PositiveInt = 512 * KIB
+    """The same in those that leave a shuffle window, and so are tokenized at once."""
     least_block_bytes: PositiveInt = 64 * KIB
     blocks_per_window: PositiveInt = 16
     least_held_bytes: PositiveInt = MIB
@@ -115,6 +117,7 @@ GEOMETRY = Geometry(
     holds_out_once=True,
     long_row_tokens=16_384,
     crowd=16,
+    shuffled_block_bytes=MIB,
     held_record_overhead=64,
 )
 """That of a new run."""

@@ -213,8 +213,10 @@ class Documents(Item):
 
     def split_loss(self) -> list[NDArray[np.bool_]]:
         """Each document's loss flags."""
-        loss = np.ones(len(self.ids), np.bool_) if self.loss is None else self.loss
-        return unjoin(loss, self.offsets)
+        return unjoin(self.all_loss(), self.offsets)
+
+    def all_loss(self) -> NDArray[np.bool_]:
+        return np.ones(len(self.ids), np.bool_) if self.loss is None else self.loss
 
     def with_ids(
         self, documents: Sequence[NDArray[np.integer[Any]]], losses: Sequence[NDArray[np.bool_]] | None = None
@@ -250,7 +252,7 @@ class Documents(Item):
         starts = offsets_of([len(block.ids) for block in blocks])
         offsets = [block.offsets[:-1] + start for block, start in zip(blocks, starts, strict=False)]
         flagged = any(block.loss is not None for block in blocks)
-        losses = [np.ones(len(one.ids), np.bool_) if one.loss is None else one.loss for one in blocks if flagged]
+        losses = [one.all_loss() for one in blocks if flagged]
         extras = [block.extras for block in blocks if block.extras is not None]
         return Documents(
             np.concatenate([block.ids for block in blocks]),

@@ -120,6 +120,11 @@ class Rows(UserList[Row]):
         return isinstance(self._held, list)
 
     @property
+    def follows_others(self) -> bool:
+        """In the table that it was cut from."""
+        return bool(self._span and self._span.start)
+
+    @property
     def data(self) -> list[Row]:
         if not isinstance(self._held, list):
             self.data = self._held.once(_rows_of)[self._span or slice(None)]
@@ -142,11 +147,18 @@ class Rows(UserList[Row]):
     def __getitem__(self, key: int | slice) -> "Row | Rows":
         if not isinstance(key, slice):
             return self.data[key]
-        if isinstance(self._held, list) or key.step is not None:
+        if key.step is not None:
             return Rows(self.data[key])
         start, stop, _ = key.indices(len(self))
-        first, part = self._span.start if self._span else 0, object.__new__(Rows)
-        part._held, part._span = self._held, slice(first + start, first + max(start, stop))
+        return self.part(start, max(start, stop))
+
+    def part(self, start: int, stop: int) -> "Rows":
+        """A slice whose ends are known to lie within it."""
+        part, first = object.__new__(Rows), self._span.start if self._span else 0
+        if isinstance(self._held, list):
+            part._held, part._span = self._held[start:stop], None
+        else:
+            part._held, part._span = self._held, slice(first + start, first + stop)
         return part
 
     def __copy__(self) -> "Rows":

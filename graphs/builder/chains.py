@@ -64,7 +64,8 @@ def buffers_of(options: Options, geometry: Geometry, window: int, shares: int) -
     """They follow from what a cursor's state holds, so a change of the mix leaves them alone."""
     affordable = max(1, round(geometry.most_open_splits * window / options.shuffle_window))
     width = min(affordable, math.ceil(geometry.open_splits / geometry.dividing_the_window(shares)))
-    block = min(geometry.block_bytes, max(geometry.least_block_bytes, window // geometry.blocks_per_window))
+    block = max(geometry.least_block_bytes, window // geometry.blocks_per_window)
+    block = min(block, geometry.shuffled_block_bytes if options.shuffle else geometry.block_bytes)
     least_turn = max(geometry.least_turn_bytes, int(geometry.least_turn_part * options.shuffle_window))
     turn = min(geometry.block_bytes, max(least_turn, window // (geometry.turns_per_split * width)))
     held = min(geometry.most_held_bytes, max(geometry.least_held_bytes, window)) if shares == 1 else 0

@@ -98,10 +98,10 @@ class Batcher(Node[Step]):
         self._read = Position(
             lanes, before.epoch, before.step + 1, before.row + found, before.epoch_row + found, tokens
         )
-        own = slice(self._served, self._served + self.layout.batch_size)
-        self._served = own.stop
-        if numbers := run.numbers[own]:
-            return Step(run.rows[own], numbers, before.step, before.epoch, self._read)
+        first = self._served
+        self._served += len(numbers := run.numbers[first : first + self.layout.batch_size])
+        if numbers:
+            return Step(run.rows.part(first, self._served), numbers, before.step, before.epoch, self._read)
         fillers = [row.as_filler() for row in run.spare or self._first_rows()]
         return Step(fillers, [-1] * len(fillers), before.step, before.epoch, self._read)
 

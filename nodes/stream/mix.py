@@ -15,7 +15,7 @@ from tokenloom.schemas.items import offsets_of
 from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
 
-_MOST_STEPS, _MOST_PLANNED = 32, 1 << 16
+_MOST_STEPS, _MOST_PLANNED = 64, 1 << 16
 
 
 class Run(NamedTuple):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torchdata.nodes import BaseNode
 
@@ -13,10 +15,12 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count, uncounted
 from tokenloom.nodes.core.node import Node, State, inherits
 from tokenloom.nodes.core.window import Window, changed_data
+from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.errors import OptionError, StateError
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, offsets_of
+from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.position import CUT_AT
 from tokenloom.schemas.rows import Row, Rows
 
@@ -77,11 +81,11 @@ class ConcatPack(Window[Documents, Row]):
             return tuple((row.origins[0], row.offset) for row in cut(before, items, self._skip, last)[0])
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[Sequence[Row], int]:
-        used_up = int(np.searchsorted(items[0].offsets, skip, "right")) - 1
+        used_up = int(items[0].offsets.searchsorted(skip, "right")) - 1
         skip -= int(items[0].offsets[used_up])
-        blocks = [items[0].since(used_up), *items[1:]]
-        documents = Documents.join(blocks)
-        total, stride = len(documents.ids), self.wanted - self._overlap
+        blocks = [block for block in (items[0].since(used_up), *items[1:]) if block.origins] or items[:1]
+        block_starts = offsets_of([len(block.ids) for block in blocks])
+        total, stride = int(block_starts[-1]), self.wanted - self._overlap
         starts = np.arange(skip, total - self.wanted + 1, stride)
         if last:
             new_tokens = total - skip - (self._overlap if self.mark else 0)
@@ -90,23 +94,24 @@ class ConcatPack(Window[Documents, Row]):
             else:
                 count("cut/tail_tokens", new_tokens)
         stops = np.minimum(starts + self.wanted, total)
-        block_starts = offsets_of([len(block.ids) for block in blocks])
-        block_numbers = np.searchsorted(block_starts, (starts, stops - 1)[self._dating_token], "right") - 1
-        firsts = np.searchsorted(documents.offsets, starts, "right") - 1
-        ends = np.searchsorted(documents.offsets, stops, "left")
-        pieces = _pieces_of(documents.offsets, starts, stops, firsts, ends)
-        fields = {"input_ids": Spans(documents.ids, starts, stops), "pieces": pieces}
-        if documents.loss is not None:
-            fields["loss"] = Spans(documents.loss, starts, stops)
-        if documents.extras is not None:
-            fields["extras"] = Spans(documents.extras, firsts, ends)
+        offsets = np.concatenate([*map(np.add, (one.offsets[:-1] for one in blocks), block_starts), [total]])
+        firsts, ends = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops, "left")
+        fields = {
+            "input_ids": _across([block.ids for block in blocks], starts, stops),
+            "pieces": _pieces_of(offsets, starts, stops, firsts, ends),
+        }
+        if any(block.loss is not None for block in blocks):
+            fields["loss"] = _across([block.all_loss() for block in blocks], starts, stops)
+        if extras := [block.extras for block in blocks if block.extras is not None]:
+            fields["extras"] = Spans(list(chain.from_iterable(extras)), firsts, ends)
+        dated_by = block_starts.searchsorted((starts, stops - 1)[self._dating_token], "right") - 1
         numbers = {
             "tokens": stops - starts - self._overlap,
-            "epoch": np.array([block.epoch for block in blocks])[block_numbers],
-            "offset": starts - documents.offsets[firsts],
+            "epoch": np.array([block.epoch for block in blocks])[dated_by],
+            "offset": starts - offsets[firsts],
         }
-        rows = Rows(self._columns(Spans(documents.origins, firsts, ends), fields, numbers))
-        self.mark = 1
+        origins = Spans(Origins.join(block.origins for block in blocks), firsts, ends)
+        rows, self.mark = Rows(self._columns(origins, fields, numbers)), 1
         return rows, total - skip if last else len(rows) * stride
 
     def _columns(self, origins: Spans, fields: dict[str, Spans], numbers: dict[str, Integers]) -> Columns:
@@ -133,6 +138,18 @@ class ConcatPack(Window[Documents, Row]):
 
     def _tokens_held(self) -> int:
         return sum(size for _, _, size in self._held) - self._skip
+
+
+def _across(arrays: list[NDArray[Any]], starts: Integers, stops: Integers) -> Spans:
+    """Spans of the arrays end to end. Most lie in the last, so only the others are copied together."""
+    edge, last = sum(map(len, arrays[:-1])), np.ascontiguousarray(arrays[-1])
+    if not (early := int(starts.searchsorted(edge))):
+        return Spans(last, starts - edge, stops - edge)
+    holders, shift = np.empty(len(starts), object), np.zeros(len(starts), np.int64)
+    holders[:early].fill(joined([*arrays[:-1], last[: max(0, stops[early - 1] - edge)]]))
+    holders[early:].fill(last)
+    shift[early:] = edge
+    return Spans(holders, starts - shift, stops - shift)
 
 
 def _pieces_of(offsets: Integers, starts: Integers, stops: Integers, firsts: Integers, ends: Integers) -> Spans:

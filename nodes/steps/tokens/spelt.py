@@ -42,8 +42,9 @@ class Spelt:
 
     def _has_a_start(self, text: bytes) -> bool:
         """Source code is full of the signs, but seldom has a token's first two bytes."""
-        array = np.frombuffer(text, np.uint8)
-        return any(len(two) < 2 or ((array[:-1] == two[0]) & (array[1:] == two[1])).any() for two in self._starts)
+        halves = [np.frombuffer(text, "<u2", (len(text) - odd) // 2, odd) for odd in (0, 1)]
+        pairs = ((half, two) for half in halves for two in self._starts)
+        return any(len(two) < 2 or (half == int.from_bytes(two, "little")).any() for half, two in pairs)
 
     def refuse_if_usual(self, first: FirstRecords, text_of: Callable[[Any], str]) -> None:
         texts = first.answers(text_of)
