@@ -23,7 +23,7 @@ _FORM_OF = {dtype: form for form, dtype in enumerate(_DTYPES)}
 _BYTES, _MARSHALLED, _AS_IT_IS = _FORM_OF[None], -1, -2
 _SMALL_RECORD = 128
 """Below so many bytes, a record's dict and strings take several times as much as the window allows for it."""
-_SMALL_BLOCK = 16 << 10
+_SMALL_BLOCK, _LONG_RECORD = 16 << 10, 2 << 10
 _SCALARS = {str, int, float, bool, type(None)}
 _BLOCKS_AT_ONCE = 8
 """In a checksum, which copies their places."""
@@ -138,8 +138,9 @@ class Gathered:
 
 
 def _to_slice(block: Waiting) -> Any:
-    """A view spares a copy, but is two more objects for the garbage collector."""
-    return memoryview(block.holder) if block.form != _AS_IT_IS and len(block.holder) > _SMALL_BLOCK else block.holder
+    """A view spares a copy, but so many views of short records would set off full garbage collections."""
+    has_long_records = block.form != _AS_IT_IS and len(block.holder) > max(_SMALL_BLOCK, _LONG_RECORD * block.count)
+    return memoryview(block.holder) if has_long_records else block.holder
 
 
 def _value(holder: Any, span: slice, form: int) -> Any:

@@ -152,5 +152,5 @@ class _Layout:
 
 
 @lru_cache(maxsize=4)
-def _counting_to(width: int) -> memoryview:
-    return np.arange(width, dtype=np.int64).data
+def _counting_to(width: int) -> Integers:
+    return np.arange(width, dtype=np.int64)

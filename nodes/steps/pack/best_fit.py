@@ -63,11 +63,11 @@ class BestFitPack(Window[Documents, Row]):
         self.mark += 1
         row_of_piece = in_order.argsort()[bins]
         order, edges = row_of_piece.argsort(kind="stable"), offsets_of(np.bincount(row_of_piece))
-        spans = list(map(slice, starts[order].tolist(), (starts + lengths)[order].tolist()))
+        spans = starts[order].tolist(), (starts + lengths)[order].tolist()
         tokens, owners = offsets_of(lengths[order])[edges], owners[order]
 
         def packed(values: NDArray[Any]) -> Spans:
-            return Spans.of(joined(list(map(values.__getitem__, spans)), values.dtype), tokens)
+            return Spans.of(joined(list(map(values.__getitem__, map(slice, *spans))), values.dtype), tokens)
 
         fields = {"input_ids": packed(documents.ids), "pieces": Spans.of(lengths[order], edges)}
         if documents.loss is not None:
