@@ -158,11 +158,15 @@ class Columns:
         try:
             return np.fromiter(map(len, self.views(name)), np.int64, len(self))
         except TypeError:
-            raise SchemaError(f'A row has no array "{name}".') from None
+            fields = sorted({*self.names[1:], *self.once(_other_names)})
+            raise SchemaError(f'A row has no array "{name}". The rows have the fields {fields}.') from None
 
     def ragged(self, name: str, dtype: type | None = None) -> Ragged:
         offsets, views = offsets_of(self.lengths(name)), self.views(name)
-        return Ragged(joined(views if self.is_column(name) else list(map(np.asarray, views)), dtype), offsets)
+        values = joined(views if self.is_column(name) else list(map(np.asarray, views)), dtype)
+        if len(values) != offsets[-1]:
+            raise SchemaError(f'"{name}" is not flat, so it makes no column. Take each row\'s with views("{name}").')
+        return Ragged(values, offsets)
 
     def loss(self, ids: str = "input_ids", name: str = "loss") -> list[NDArray[np.bool_]]:
         """Each row's flags for those ids. They are all true in a row that has none."""
@@ -194,5 +198,11 @@ def _loss(columns: Columns, ids: str, name: str) -> list[NDArray[np.bool_]]:
     if list(map(len, flags)) != lengths:
         found, length = next(pair for pair in zip(map(len, flags), lengths, strict=True) if pair[0] != pair[1])
         raise SchemaError(f"A row has {found} loss flags for {length} ids. A step must change both alike.")
+    flags = list(map(np.asarray, flags))
+    if set(map(attrgetter("dtype"), flags)) <= {np.dtype(np.bool_)}:
+        return flags
     # A step of the user's may have written them as numbers.
+    if others := np.setdiff1d(np.concatenate(flags), (0, 1)).tolist():
+        problem = f'A row has {others[0]} among its "{name}" flags, which should be true or false.'
+        raise SchemaError(f"{problem} For labels, write `labels != -100`. Weights need a Collate of your own.")
     return list(map(np.asarray, flags, repeat(np.bool_)))

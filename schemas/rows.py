@@ -77,7 +77,12 @@ class Rows(UserList[Row]):
 
     def take(self, chosen: Sequence[int] | NDArray[Any]) -> "Rows":
         """Those with these numbers, or for which these flags are true."""
-        numbers = np.arange(len(self))[np.asarray(chosen)] if len(chosen) else np.empty(0, np.intp)
+        chosen = np.asarray(chosen)
+        if chosen.dtype == np.bool_ and chosen.shape != (len(self),):
+            raise SchemaError(f"take needs a flag for each of the {len(self)} rows, but got the shape {chosen.shape}.")
+        if chosen.dtype != np.bool_ and len(chosen) == len(self) > 2 and np.isin(chosen, (0, 1)).all():
+            raise SchemaError("take got a 0 or 1 for each row. Pass flags as bool, or pick rows as [rows[i], ...].")
+        numbers = np.arange(len(self))[chosen] if len(chosen) else np.empty(0, np.intp)
         if isinstance(self._held, list):
             return Rows(map(self._held.__getitem__, numbers.tolist()))
         return Rows(self.columns.take(numbers))
@@ -99,10 +104,14 @@ class Rows(UserList[Row]):
     def with_column(self, name: str, values: NDArray[Any], offsets: Integers) -> "Rows":
         """These rows with that field added or replaced."""
         values, offsets = np.ascontiguousarray(values), np.asarray(offsets, np.int64)
-        if values.ndim != 1 or len(offsets) != len(self) + 1 or offsets[0] or offsets[-1] != len(values):
-            raise SchemaError(f"with_column needs flat values, and {len(self) + 1} offsets from 0 to their number.")
-        if (offsets[1:] < offsets[:-1]).any():
-            raise SchemaError("with_column needs offsets that never fall.")
+        if values.ndim != 1:
+            raise SchemaError(f"with_column needs all the values in one flat array, but got the shape {values.shape}.")
+        falls = (np.diff(offsets.ravel()) < 0).any()
+        if offsets.shape != (len(self) + 1,) or offsets[0] or offsets[-1] != len(values) or falls:
+            wanted = f"{len(self) + 1} offsets that rise from 0 to {len(values)}, the number of values"
+            raise SchemaError(f"with_column needs {wanted}, but got {offsets.size}: {offsets.ravel()[-3:]} at the end.")
+        if name == "input_ids" and len(values) and values.dtype.kind not in "iu":
+            raise SchemaError(f'"input_ids" should be whole numbers, but with_column got {values.dtype}.')
         return Rows(self.columns.with_column(name, Spans.of(values, offsets)))
 
     @property
@@ -145,15 +154,10 @@ class Rows(UserList[Row]):
     @overload
     def __getitem__(self, key: slice) -> "Rows": ...
     def __getitem__(self, key: int | slice) -> "Row | Rows":
-        if not isinstance(key, slice):
-            return self.data[key]
-        if key.step is not None:
-            return Rows(self.data[key])
-        start, stop, _ = key.indices(len(self))
-        return self.part(start, max(start, stop))
+        return Rows(self.data[key]) if isinstance(key, slice) else self.data[key]
 
     def part(self, start: int, stop: int) -> "Rows":
-        """A slice whose ends are known to lie within it."""
+        """A slice that makes no Row, for whoever is done with the whole. Its ends must lie within it."""
         part, first = object.__new__(Rows), self._span.start if self._span else 0
         if isinstance(self._held, list):
             part._held, part._span = self._held[start:stop], None

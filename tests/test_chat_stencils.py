@@ -1,12 +1,13 @@
 """Chats that are rendered together get what each gets alone, whatever the template does with their words."""
 
 import random
+from functools import partial
 
 import pytest
 from chats import assistant, family, user
 from helpers import write_jsonl
 
-from tokenloom import graphs
+from tokenloom import graphs, nodes
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
 from tokenloom.nodes.steps.chat.stencil import as_plain
 from tokenloom.nodes.steps.tokens.encoder import Encoder
@@ -119,3 +120,17 @@ def test_faults_among_plain_chats_come_in_order_and_cost_only_their_records(tmp_
     list(loader)
     assert [fault.kind for fault in faults] == ["template_error", "mistyped_field"]
     assert loader.stats()["sources"]["data"]["rows"] == 18
+
+
+def test_a_subclass_that_renders_chats_itself_renders_them_all():
+    class Shout(nodes.EncodeChats):
+        def render(self, record, reading):
+            return super().render({"messages": [user("a"), assistant("LOUD")]}, None)
+
+    make = partial(graphs.build, tokenizer=family("llama3_2"), seq_len=512, batch_size=20, shuffle=False)
+    quiet, loud = ([{"messages": [user("a"), assistant(word)]}] * 20 for word in ("quiet", "LOUD"))
+    found, wanted = (
+        next(iter(make(data, steps=[kind.step(), nodes.AsRows.step(), nodes.LabelPadded.step()])))["labels"].tolist()
+        for data, kind in ((quiet, Shout), (loud, nodes.EncodeChats))
+    )
+    assert found == wanted

@@ -76,7 +76,8 @@ def test_states_from_four_ranks_resume_on_two(maker, monkeypatch, caplog, releas
 FIRST_CAUGHT_BY = {
     "jsonl": "lanes open_splits least_turn_part record_overhead",
     "mix": "least_turn_part",
-    "jsonl_default_window": "block_bytes shuffled_block_bytes",
+    "jsonl_default_window": "shuffled_block_bytes",
+    "jsonl_in_order": "block_bytes",
     "jsonl_large": "most_split_bytes",
     "jsonl_small_window": "most_splits",
     "jsonl_tiny_window": "least_split_bytes least_turn_bytes",

@@ -27,7 +27,7 @@ def blocks_seen(data=DOCUMENTS, **options):
         takes = gives = Rows
 
         def apply(self, rows):
-            seen.append(rows[:])
+            seen.append(rows.part(0, len(rows)))
             return rows
 
     take(pretrain(data, steps=[Look.step()], repeat=False, shuffle=False, **options))
@@ -42,7 +42,7 @@ def test_a_block_is_columns_and_also_a_list_of_rows():
     assert offsets.tolist() == list(range(0, len(ids) + 1, 16))
     assert rows.loss().all()
     assert len(rows.loss()) == len(ids)
-    part, chosen = rows[3:9][1:3], rows.take([5, 4])
+    part, chosen = rows.part(3, 9).part(1, 3), rows.take([5, 4])
     assert part.column("input_ids").values.tolist() == ids[64:96].tolist()
     assert plain(chosen) == plain([rows[5], rows[4]]) == plain(rows.take(np.arange(len(rows)) // 2 == 2))[::-1]
     assert plain(part) == plain(rows)[4:6]
@@ -58,6 +58,30 @@ def test_a_row_that_is_changed_after_it_was_taken_from_a_block_stays_changed():
         row.fields["input_ids"] = row.fields["input_ids"][:2]
     rows.pop()
     assert rows.column("input_ids").offsets.tolist() == list(range(0, 2 * len(rows) + 1, 2))
+
+
+def test_a_row_that_is_changed_through_a_slice_stays_changed():
+    (rows, *_) = blocks_seen()
+    for row in rows[1:]:
+        row.fields["loss"] = np.zeros(16, bool)
+    assert rows.loss().sum() == 16
+
+
+def test_slips_with_a_block_are_refused():
+    rows = blocks_seen()[0].take(range(4))
+    ids, offsets = rows.column("input_ids")
+    for slip, words in [
+        (lambda: rows.take([1, 0, 0, 1]), "0 or 1 for each row"),
+        (lambda: rows.take([True, False]), "a flag for each of the 4"),
+        (lambda: rows.column("ids"), "fields .'input_ids', 'pieces'"),
+        (lambda: rows.with_column("input_ids", ids / 2, offsets), "whole numbers"),
+        (lambda: rows.with_column("loss", np.where(ids % 2, ids, -100), offsets).loss(), "has -100 among"),
+        (lambda: rows.with_column("loss", ids * 0 + 0.5, offsets).loss(), "has 0.5 among"),
+        (lambda: Rows([Row({"image": np.ones((2, 3))}, [])]).column("image"), "not flat"),
+    ]:
+        with pytest.raises(SchemaError, match=words):
+            slip()
+    assert rows.with_column("loss", ids % 2, offsets).loss().tolist() == (ids % 2 == 1).tolist()
 
 
 @pytest.mark.parametrize("offsets", [[0, 5], [0, 2, 4], [1, 2, 5], [0, 6, 5]])
@@ -130,7 +154,7 @@ def test_random_numbers_for_a_block_are_those_for_its_rows():
 def test_a_step_on_rows_keeps_seq_len_from_changing():
     make = partial(pretrain, DOCUMENTS, steps=[NoLossOnOdd.step()], repeat=True, allow_changes=["seq_len"])
     take(first := make(), 2)
-    with pytest.raises(StateError, match="seq_len can change only"):
+    with pytest.raises(StateError, match=r"seq_len can change only.* NoLossOnOdd"):
         make(seq_len=32).load_state_dict(first.state_dict())
 
 
@@ -187,6 +211,34 @@ def test_runs_of_many_steps_tell_the_story_of_runs_of_one(tmp_path, monkeypatch,
     assert story == story_of(make)
     assert len(story) > 3
     assert isinstance(story[-1], str) == (errors.get("max_errors") != 100)
+
+
+@pytest.mark.parametrize("steps", [[NoLossOnOddByRow, NoLossOnOdd], [DropLate]])
+def test_a_step_on_rows_resumes_from_the_last_batch_before_an_error(tmp_path, steps):
+    path = write_jsonl(tmp_path / "a.jsonl", [*DOCUMENTS[:300], {"input_ids": "bad"}, *DOCUMENTS[300:]])
+    make = partial(pretrain, path, shuffle_window=900, repeat=False, batch_size=1, steps=[s.step() for s in steps])
+    *story, error = story_of(make, 1000)
+    assert "line 301" in error
+    (loader := make(on_error="skip")).load_state_dict(story[-1][2])
+    assert take(loader) == take(make(on_error="skip"))[len(story) :]
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_targets_are_counted_rightly_where_a_step_has_trimmed_all(isolate):
+    class Trim(nodes.Map):
+        takes = gives = Row
+
+        def apply(self, row):
+            ids, pieces = row.fields["input_ids"], row.fields["pieces"]
+            if ids[0] % 3:
+                return row.with_fields({"input_ids": ids, "pieces": [0, *pieces, 0]})
+            return row.with_fields({"input_ids": ids[:0], "pieces": [0]})
+
+    with pretrain(DOCUMENTS, steps=[Trim.step()], isolate=isolate) as loader:
+        batches = list(islice(loader, 20))
+    targets = [int((batch["labels"][:, 1:] != -100).sum()) for batch in batches]
+    assert [batch.info.num_targets for batch in batches] == targets
+    assert loader.stats()["sources"]["data"]["targets"] == sum(targets)
 
 
 def test_a_malformed_row_costs_no_batch_before_its_own():

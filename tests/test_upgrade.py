@@ -245,7 +245,7 @@ def trained_by(loader, steps=None, ends=None):
 @pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"packing": "best_fit"}, {"repeats": 2}])
 def test_a_correction_needs_only_a_higher_number(tmp_path, monkeypatch, caplog, raise_the_reading, options):
     """A filter stands for the correction, since a state does not know of it either."""
-    change_geometry(monkeypatch, block_bytes=2000, best_fit_rows=8)
+    change_geometry(monkeypatch, block_bytes=2000, shuffled_block_bytes=2000, best_fit_rows=8)
     make = partial(graphs.pretrain, write_marked(tmp_path), tokenizer=tokenizer(), seq_len=32, batch_size=8, **options)
     before = trained_by(old := make(repeat=False), 40)
     corrected = partial(make, repeat=False, filter=lambda record: record["n"] % 3)

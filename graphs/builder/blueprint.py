@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenloom.nodes.core.step import GraphStep
-from tokenloom.nodes.steps.pack.rows import AsRows, InBlocks
+from tokenloom.nodes.steps.pack.rows import FromBlocks, InBlocks
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError, SchemaError
@@ -56,7 +56,8 @@ def _with_adapters(steps: Sequence[GraphStep]) -> list[GraphStep]:
     chain = []
     for step in steps:
         on_blocks = step.takes == (Rows,)
-        chain += [*[InBlocks.step()] * on_blocks, step, *[AsRows.step()] * (on_blocks and step.gives in (Rows, None))]
+        chain += [InBlocks.step(), step] if on_blocks else [step]
+        chain += [FromBlocks.step()] if on_blocks and step.gives in (Rows, None) else []
     return chain
 
 

@@ -26,6 +26,7 @@ from tokenloom.nodes.io.sources.index import holdout_key
 from tokenloom.schemas.errors import StateError, printable
 from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.position import CUT_AT, CursorPosition, Position, marks_of, state_of
+from tokenloom.schemas.rows import Rows
 from tokenloom.schemas.state import READING, Header
 
 
@@ -118,6 +119,8 @@ def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: b
 def _why_rows_keep_their_length(chains: Chains) -> str | None:
     """None if each source's rows come from a packer that can go on at the graph's new `seq_len`."""
     for route in chains.routes.values():
+        if on_blocks := [step.name for step in route.steps if step.takes == (Rows,)]:
+            return f"its rows pass through {on_blocks[0]}"
         packer = next((step for step in reversed(route.steps) if not issubclass(step.node, Map)), None)
         if packer is None or not route.declared[packer].changes_length or "seq_len" in packer.keywords:
             return f"its rows come from {packer.name if packer else 'a node of its own'}"

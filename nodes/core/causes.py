@@ -30,7 +30,8 @@ _NO_WHOLE_ROW = "It has too few tokens for one row. Lower seq_len."
 def no_rows(what: str, counts: Mapping[str, int]) -> DataError:
     losses = {name: amount for name, amount in sorted(counts.items()) if "/" in name}
     if not losses:
-        return DataError(f"{what} holds no records", "Check the files, `holdout` and `repeats`.", kind="no_rows")
+        remedy = "Check the files, `holdout` and `repeats`, and any step of your own that drops rows."
+        return DataError(f"{what} holds no records", remedy, kind="no_rows")
     whole = {name: amount for name, amount in losses.items() if name.startswith(("dropped/", "skipped/"))}
     if whole:
         most = max(whole, key=whole.__getitem__)

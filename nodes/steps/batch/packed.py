@@ -109,21 +109,25 @@ class LabelPacked(Collate):
 
     def targets_in(self, rows: Columns) -> Integers:
         lengths = rows.lengths("input_ids")
+        pieces, firsts = rows.once(_pieces_of) if self.isolate else _one_piece_each(lengths)
         if not rows.has("loss"):
-            return lengths - (rows.lengths("pieces") if self.isolate else 1)
-        pieces, firsts = _pieces_of(rows, lengths, self.isolate)
+            return lengths - (np.diff(firsts) if self.isolate else lengths > 0)
         loss, starts = rows.loss(), offsets_of(pieces)[:-1]
         leading = offsets_of(np.append(joined(loss, np.bool_), False)[starts] & (pieces > 0))[firsts]
         return np.fromiter(map(np.count_nonzero, loss), np.int64, len(loss)) - np.diff(leading)
 
 
-def _pieces_of(rows: Columns, lengths: Integers, isolate: bool) -> Ragged:
-    if not isolate:
-        return Ragged(lengths, np.arange(len(lengths) + 1))
+def _one_piece_each(lengths: Integers) -> Ragged:
+    return Ragged(lengths, np.arange(len(lengths) + 1))
+
+
+def _pieces_of(rows: Columns) -> Ragged:
+    """Without those that a step has trimmed to nothing."""
+    ends = offsets_of(rows.lengths("input_ids"))
     with suppress(SchemaError):
-        pieces = rows.ragged("pieces", np.int64)
-        if np.array_equal(offsets_of(pieces.values)[pieces.offsets], offsets_of(lengths)):
-            return pieces
+        pieces, firsts = rows.ragged("pieces", np.int64)
+        if np.array_equal(offsets_of(pieces)[firsts], ends):
+            return Ragged(pieces[pieces != 0], offsets_of(pieces != 0)[firsts])
     raise SchemaError('LabelPacked needs a packed row, whose "pieces" add up to the length of its "input_ids".')
 
 
@@ -135,7 +139,7 @@ class _Layout:
         if (longest := lengths.max(initial=0)) > width:
             raise SchemaError(f"A row has {longest} tokens, but LabelPacked has seq_len={width}.")
         short, is_filler = np.flatnonzero(lengths < width), rows.number("filler") > 0
-        pieces, firsts = _pieces_of(rows, lengths if isolate else np.full(len(rows), width), isolate)
+        pieces, firsts = rows.once(_pieces_of) if isolate else _one_piece_each(np.full(len(rows), width))
         if isolate and len(short):
             pieces = np.insert(pieces, firsts[short + 1], width - lengths[short])
             firsts = firsts + short.searchsorted(np.arange(len(firsts)))

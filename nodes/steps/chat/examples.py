@@ -10,7 +10,7 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import count
-from tokenloom.nodes.core.node import Out
+from tokenloom.nodes.core.node import Out, inherits
 from tokenloom.nodes.io.records.each import each_record
 from tokenloom.nodes.io.records.unused import is_empty
 from tokenloom.nodes.steps.chat.base import ChatNode, Limits, refuse_without_template, surely_within, within_limits
@@ -80,7 +80,8 @@ class _Encode(ChatNode[Out]):
 
     def _drafted(self, records: list[Any]) -> tuple[list[Reading | None], list[Rendered | None], list[int]]:
         """Each record's reading, what stencils make of all their chats, and the offsets of each one's among those."""
-        if isinstance(self.chats, JoinedEncoder):
+        is_ours = inherits(self, _Encode, "render") or inherits(self, EncodeChats, "render")
+        if isinstance(self.chats, JoinedEncoder) or not is_ours:
             return [None] * len(records), [], [0] * (len(records) + 1)
         readings, plain, ends = [], list[Plain](), [0]
         for reading, chats in map(self.draft, records):

@@ -66,7 +66,7 @@ class AsRows(Window[AnyBlock, Row]):
 
 
 class InBlocks(Stage[Row, Rows]):
-    """Gathers rows for a step that takes Rows. The builder puts it before such a step, and AsRows after."""
+    """Gathers rows for a step that takes Rows. The builder puts it before such a step, and FromBlocks after."""
 
     takes, gives = Row, Rows
 
@@ -92,6 +92,14 @@ class InBlocks(Stage[Row, Rows]):
             raise self._last.error
         self._state = self._last.state_after(len(self._last.rows))
         return Rows(self._last.rows)
+
+
+class FromBlocks(AsRows):
+    """Serves the rows that a step on Rows gives."""
+
+    def checksum(self, items: list[AnyBlock]) -> int:
+        """An error cuts a block short, so a resume may find more rows in it. The nodes before check them all."""
+        return checksum_of_items(self._rows.part(0, 1))
 
 
 class ReadyRows(Map[Row, Row]):
