@@ -124,7 +124,7 @@ class Window(Stage[In, Out]):
             raise StopIteration
         first, start, span, number = self._served, self._start, self._span, self._count
         self._served = number
-        left = self._outputs.part(first, number) if isinstance(self._outputs, Rows) else self._outputs[first:]
+        left: Any = self._outputs.part(first, number) if isinstance(self._outputs, Rows) else self._outputs[first:]
         return left, lambda given: _state_at(start, span, first + given, (first + given) / number)
 
     def _fill(self) -> bool:

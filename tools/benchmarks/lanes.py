@@ -67,7 +67,7 @@ def among_ranks(
             path = Path(folder, f"{size}.jsonl{suffix}")
             path.write_bytes(_start_of(corpus, size, suffix) if size else _tiny(corpus))
             mix[str(size)] = {"data": path, "weight": 0.1}
-        place = {"lanes": world_size, "world_size": world_size, "rank": 1}
+        place: dict[str, Any] = {"lanes": world_size, "world_size": world_size, "rank": 1}
         with pretrain(mix, tokenizer=tokenizer, max_epochs=1e12, **place, **NO_THREADS) as loader:
             batches = iter(loader)
             while any(loader.stats()["sources"].get(str(size), {"epochs": 0})["epochs"] < 1.2 for size in sizes):

@@ -109,9 +109,9 @@ class LabelPacked(Collate):
 
     def targets_in(self, rows: Columns) -> Integers:
         lengths = rows.lengths("input_ids")
-        pieces, firsts = rows.once(_pieces_of) if self.isolate else _one_piece_each(lengths)
         if not rows.has("loss"):
-            return lengths - (np.diff(firsts) if self.isolate else lengths > 0)
+            return lengths - (_numbers_of_pieces(rows) if self.isolate else lengths > 0)
+        pieces, firsts = rows.once(_pieces_of) if self.isolate else _one_piece_each(lengths)
         loss, starts = rows.loss(), offsets_of(pieces)[:-1]
         leading = offsets_of(np.append(joined(loss, np.bool_), False)[starts] & (pieces > 0))[firsts]
         return np.fromiter(map(np.count_nonzero, loss), np.int64, len(loss)) - np.diff(leading)
@@ -119,6 +119,14 @@ class LabelPacked(Collate):
 
 def _one_piece_each(lengths: Integers) -> Ragged:
     return Ragged(lengths, np.arange(len(lengths) + 1))
+
+
+def _numbers_of_pieces(rows: Columns) -> Integers:
+    if rows.is_column("pieces"):
+        holders = rows.spans("pieces").holder.tolist()
+        if all(holder.all() for holder in dict(zip(map(id, holders), holders, strict=True)).values()):
+            return rows.lengths("pieces")
+    return np.diff(rows.once(_pieces_of).offsets)
 
 
 def _pieces_of(rows: Columns) -> Ragged:
@@ -152,7 +160,7 @@ class _Layout:
         self.pieces: list[int] = pieces.tolist()
         self.firsts: list[int] = firsts.tolist()
         self.edges = offsets_of(pieces)
-        self.positions = list(map(_counting_to(width).__getitem__, map(slice, self.pieces)))
+        self.positions: list[Any] = list(map(_counting_to(width).__getitem__, map(slice, self.pieces)))
 
 
 @lru_cache(maxsize=4)
