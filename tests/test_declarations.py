@@ -168,7 +168,7 @@ def test_a_subclass_of_slot_pack_has_the_same_rows_and_state(tmp_path, monkeypat
 
 def test_no_step_is_named_in_the_core():
     bases = {"Map", "Window", "Collate", "Declaration", "Reading", "Encoder"}
-    plumbing = {"Prefetch", "ToDevice", "Shuffle", "AsRows"}
+    plumbing = {"Prefetch", "ToDevice", "Shuffle"}
     names = re.compile(rf"\b({'|'.join(name for name in nodes.__all__ if name[0].isupper())})\b")
     folders = "graphs/builder", "graphs/run", "graphs/state", "graphs/plan", "nodes/core"
     files = [file for folder in folders for file in (ROOT / folder).glob("*.py")]
