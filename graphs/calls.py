@@ -1,11 +1,8 @@
 """From a call to its loader: the prebuilt graphs, and `build` for steps of one's own."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import field, fields, make_dataclass
-from functools import cache
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, cast
-
-from pydantic import PositiveInt
+from dataclasses import fields
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from tokenloom.graphs.builder.assembly import assemble
 from tokenloom.graphs.builder.blueprint import Blueprint, Stages, encoder_for, reads_chats
@@ -15,9 +12,9 @@ from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.step import GraphStep
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.common import PER_SOURCE, Options
+from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.help import options_text, signature_of
-from tokenloom.schemas.options.parsing import parse_options, unknown
+from tokenloom.schemas.options.parsing import options_with, parse_options, unknown
 
 P = ParamSpec("P")
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -92,16 +89,7 @@ def _options_for(steps: Iterable[GraphStep]) -> type[Options]:
     """Those of every graph, and whatever else the constructors name."""
     taken = {*(one.name for one in fields(Context) + fields(Options)), *dir(Options)}
     names = {name for step in steps for name in step.parameters} - taken
-    return _with_fields(tuple(sorted(names)))
-
-
-@cache
-def _with_fields(names: tuple[str, ...]) -> type[Options]:
-    more = [
-        (name, PositiveInt | None if name == "seq_len" else Annotated[Any, PER_SOURCE], field(default=None))
-        for name in names
-    ]
-    return make_dataclass("Options", more, bases=(Options,), frozen=True, kw_only=True) if more else Options
+    return options_with(tuple(sorted(names)))
 
 
 def _refuse_unused(options: Options, stages: Stages) -> None:

@@ -10,6 +10,7 @@ from tokenloom.schemas.errors import (
     SchemaError,
     StateError,
     TokenloomError,
+    WorkerError,
     WriteError,
 )
 from tokenloom.schemas.files import Origin
@@ -38,5 +39,6 @@ __all__ = [
     "StateError",
     "Step",
     "TokenloomError",
+    "WorkerError",
     "WriteError",
 ]

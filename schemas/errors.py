@@ -38,6 +38,10 @@ class ReadError(TokenloomError, OSError):
     """Storage kept failing, or a file changed during the run. It is never skipped."""
 
 
+class WorkerError(TokenloomError, RuntimeError):
+    """The process that ran the graph has died. The loader's state is still valid."""
+
+
 class DataError(TokenloomError, ValueError):
     """A fault in the data. `kind` is a short name for it, by which faults are counted and grouped."""
 

@@ -1,10 +1,12 @@
 """Where a run stands between two steps. No part of a position is ever changed: the next step makes another."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
+
+from tokenloom.schemas.lazy import Lazy
 
 Counts = Mapping[str, int]
 Marks = tuple[dict[str, Any] | None, ...]
@@ -83,33 +85,16 @@ class LanePosition(NamedTuple):
         return LanePosition(tallies=self.tallies, tokens=self.tokens, counts=self.counts)
 
 
-class LazyLanes(Mapping[int, LanePosition]):
-    """Few steps are ever asked for their place, so it is worked out then, from values that no longer change."""
+class LazyLanes(Lazy[Mapping[int, LanePosition]], Mapping[int, LanePosition]):
+    """Its keys are the lanes' numbers."""
 
-    __slots__ = ("_argument", "_lanes", "_numbers", "_work_out")
-
-    def __init__(
-        self, numbers: Collection[int], work_out: Callable[[Any], Mapping[int, LanePosition]], argument: Any
-    ) -> None:
-        self._numbers, self._work_out, self._argument = numbers, work_out, argument
-        self._lanes: Mapping[int, LanePosition] | None = None
+    __slots__ = ()
 
     def __getitem__(self, number: int) -> LanePosition:
-        if self._lanes is None:
-            self._lanes = self._work_out(self._argument)
-        return self._lanes[number]
+        return self.value[number]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._numbers)
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
+        return iter(self._keys)
 
 
 class Position(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
+from typing import NamedTuple
 
 from pydantic import JsonValue
 from torchdata.nodes import BaseNode
@@ -15,7 +16,7 @@ from tokenloom.graphs.builder.chains import Chains
 from tokenloom.graphs.builder.context import Context
 from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.graphs.builder.prepared import check_prepared
-from tokenloom.graphs.builder.ranks import rank_of, worker_count
+from tokenloom.graphs.builder.ranks import rank_of
 from tokenloom.graphs.builder.routes import Route, check_columns, reading_for, route_of
 from tokenloom.graphs.builder.sources import source_options
 from tokenloom.graphs.builder.tree import tree_of
@@ -33,11 +34,10 @@ from tokenloom.nodes.core.ledger import Policy
 from tokenloom.nodes.core.node import upstream
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.io.sources.source import Source
+from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.steps.batch.collate import Collate
 from tokenloom.nodes.steps.batch.each_row import FetchRows
-from tokenloom.nodes.steps.batch.prefetch import Prefetch
-from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.stream.batcher import Batcher
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.weights import Schedule
@@ -50,7 +50,16 @@ from tokenloom.schemas.options.parsing import values_of
 from tokenloom.schemas.position import Position
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
-_PREFETCH = 8
+
+class Host(NamedTuple):
+    """What a worker brings to the nodes that it makes."""
+
+    listings: Mapping[str, Selection] = {}
+    pool: Pool | None = None
+    policy: Policy | None = None
+
+
+_INLINE = Host()
 
 
 @dataclass(frozen=True)
@@ -125,15 +134,11 @@ class Assembly:
             )
         return parts
 
-    def stop(self, patient: bool) -> None:
-        # The prefetch thread may be waiting for a worker, so the workers are told first.
-        self.chains.pool.cancel()
-        for node in upstream(self.root):
-            if isinstance(node, Prefetch):
-                node.close(patient)
-        self.chains.pool.close(patient)
+    def stop(self) -> None:
+        """Frees what has been read."""
+        self.batcher.let_go()
         for source in self.chains.sources.values():
-            source.pieces.close(patient)
+            source.pieces.close()
 
 
 def assemble(
@@ -141,13 +146,22 @@ def assemble(
     geometry: Geometry = GEOMETRY,
     whole_folders: Collection[str] = (),
     kept: Mapping[str, JsonValue] | None = None,
+    host: Host = _INLINE,
 ) -> Assembly:
     """`whole_folders` names the sources that began with the files of all their splits."""
     options, stages = blueprint.options, blueprint.stages(blueprint.options)
     mix = source_options(options)
     weights = {name: weight for name, (_, weight) in mix.items() if weight is not None}
     sources = {
-        name: Source(name, own, weight.points[0][1] if weight else None, None, geometry, name in whole_folders)
+        name: Source(
+            name,
+            own,
+            weight.points[0][1] if weight else None,
+            None,
+            geometry,
+            name in whole_folders,
+            host.listings.get(name),
+        )
         for name, (own, weight) in mix.items()
     }
     layout = Layout(options.batch_size, *rank_of(options), options.lane_count(geometry))
@@ -176,8 +190,8 @@ def assemble(
         options,
         layout,
         Epochs(not (options.repeat or weights), options.epoch_size, options.drop_last),
-        Pool(worker_count(options)),
-        Policy(options.on_error, options.max_errors),
+        host.pool,
+        host.policy or Policy(options.on_error, options.max_errors),
         replace(context, kept=Kept(makers, kept or {})),
         routes,
         stages.lane,
@@ -222,9 +236,7 @@ def _after_the_lanes(blueprint: Blueprint, maker: LaneMaker) -> tuple[Batcher, B
     # A step of the user's that is no Collate may change a row's targets.
     is_known = all(issubclass(step.node, Collate) for step in steps if step in options.steps)
     targets_in = next((node.targets_in for node in upstream(last) if isinstance(node, Collate) and is_known), None)
-    last, depth = chains.in_workers(last, 1), _PREFETCH if options.prefetch is None else options.prefetch
-    root = Prefetch(last, depth) if options.device is None else ToDevice(last, options.device, depth)
-    return batcher, root, targets_in
+    return batcher, chains.in_workers(last, 1), targets_in
 
 
 def _endless_validation(chains: Chains) -> Iterator[str]:

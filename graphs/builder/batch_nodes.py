@@ -12,12 +12,11 @@ from torchdata.nodes import BaseNode, ParallelMapper, PinMemory, Prefetcher
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.core.node import Map, Stage, upstream
 from tokenloom.nodes.core.window import Window
-from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.stream.batcher import NO_STATE, Batcher
 from tokenloom.schemas.errors import SchemaError
 from tokenloom.schemas.plain import plain
 
-_HOLD_ONLY_WHAT_IS_AHEAD = (Batcher, Prefetch, Prefetcher, PinMemory, ParallelMapper)
+_HOLD_ONLY_WHAT_IS_AHEAD = (Batcher, Prefetcher, PinMemory, ParallelMapper)
 _REMEDY = "Work it out from the step's number or with nodes.random_for, or do it in a node that takes Row."
 
 

@@ -84,7 +84,7 @@ class Chains:
     options: Options
     layout: Layout
     epochs: Epochs
-    pool: Pool
+    pool: Pool | None
     policy: Policy
     context: Context
     routes: dict[str, Route]
@@ -163,7 +163,8 @@ class Chains:
 
     def in_workers(self, chain: BaseNode[Out], chains: int) -> BaseNode[Out]:
         """`chains` says how many such chains share the pool, and so how far each must run ahead to fill it."""
-        return self.with_checks(spread(chain, self.pool, max(1, 2 * self.pool.size // chains)))
+        pool = self.pool
+        return self.with_checks(spread(chain, pool, max(1, 2 * pool.size // chains)) if pool else chain)
 
     def _in_shared_workers(self, chain: BaseNode[Out]) -> BaseNode[Out]:
         return self.in_workers(chain, len(self.layout.own_lanes) * len(self.sources))

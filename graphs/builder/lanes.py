@@ -9,7 +9,6 @@ from typing import Any
 from tokenloom.graphs.builder.chains import Chains, windows_of
 from tokenloom.graphs.builder.fit import Fit, fit_to_union, fit_to_weights
 from tokenloom.graphs.builder.sample import Sample, sample_of, tokens_by_split
-from tokenloom.nodes.core.threads import Flag
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.about import TargetsIn
@@ -40,7 +39,7 @@ class LaneMaker:
     known: Mapping[str, SourcePrint] = field(default_factory=dict)
     """The sources of a loaded state, which keep their shares and their sizes."""
     _samples: dict[str, Sample] = field(default_factory=dict)
-    _sampling: Flag = field(default_factory=Flag)
+    _sampling: set[str] = field(default_factory=set)
 
     def rough(self) -> "LaneMaker":
         """One that takes no sample, for what needs only the shape of the lanes."""
@@ -50,10 +49,10 @@ class LaneMaker:
     def sample_of(self, name: str) -> Sample:
         if name not in self._samples:
             try:
-                self._sampling.is_set = True
+                self._sampling.add(name)
                 self._samples[name] = sample_of(self.chains, self.chains.sources[name], self.budget.row_tokens)
             finally:
-                self._sampling.is_set = False
+                self._sampling.discard(name)
         return self._samples[name]
 
     def size_of(self, name: str) -> SourceSize:
@@ -61,7 +60,7 @@ class LaneMaker:
         return (self.known[name].sampled if name in self.known else None) or self.sample_of(name).size
 
     def cuts(self) -> Mapping[str, Cut]:
-        if self._sampling.is_set and "_cuts" not in vars(self):
+        if self._sampling and "_cuts" not in vars(self):
             # A signal handler cannot wait for the work that it has interrupted. A resume takes the same samples.
             return {name: (one.shares, one.sampled) for name, one in self.known.items()}
         return self._cuts

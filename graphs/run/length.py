@@ -6,7 +6,6 @@ from dataclasses import replace
 from tokenloom.graphs.builder.chains import Chains
 from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.nodes.core.ledger import Ledger
-from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.stream.layout import Epochs
 from tokenloom.schemas.position import LanePosition, Position
 
@@ -28,22 +27,19 @@ def known_steps(maker: LaneMaker, position: Position) -> int | None:
 
 def count_steps(maker: LaneMaker, epoch: int) -> int:
     """The steps in one pass over every source, found by making its rows."""
-    chains, pool = maker.chains, Pool(maker.chains.pool.size)
-    one_pass = replace(maker, chains=replace(chains, epochs=Epochs(), pool=pool), weights={}, keeps_limits=False)
-    try:
-        with Ledger(chains.policy):
-            alone, rows = one_pass.alone(), 0
-            stream = alone.stream(Position(epoch=epoch), alone.chains.layout)
-            stream.go_to({0: LanePosition()}, 0)
-            while True:
-                run = stream.run(_ROWS_AT_ONCE, math.inf)
-                rows += len(run.numbers)
-                if isinstance(run.error, StopIteration):
-                    return _steps(chains, rows)
-                if run.error:
-                    raise run.error
-    finally:
-        pool.close()
+    chains = maker.chains
+    one_pass = replace(maker, chains=replace(chains, epochs=Epochs()), weights={}, keeps_limits=False)
+    with Ledger(chains.policy):
+        alone, rows = one_pass.alone(), 0
+        stream = alone.stream(Position(epoch=epoch), alone.chains.layout)
+        stream.go_to({0: LanePosition()}, 0)
+        while True:
+            run = stream.run(_ROWS_AT_ONCE, math.inf)
+            rows += len(run.numbers)
+            if isinstance(run.error, StopIteration):
+                return _steps(chains, rows)
+            if run.error:
+                raise run.error
 
 
 def _steps(chains: Chains, rows: int) -> int:

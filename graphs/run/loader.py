@@ -1,17 +1,15 @@
-"""The loader: epochs, state and threads around a graph's last node."""
+"""The loader: epochs and state around a graph's batches."""
 
 import os
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from numbers import Integral
-from typing import Any, Generic, NoReturn, Self
+from typing import Any, Generic, NamedTuple, NoReturn, Self
 
 import torch
 from torch.utils.data import get_worker_info
-from torchdata.nodes import BaseNode
 from typing_extensions import TypeVar
 
 from tokenloom.graphs.builder.assembly import Assembly, assemble
@@ -20,24 +18,28 @@ from tokenloom.graphs.builder.ranks import check_rank
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.plan.course import check_max_epochs
 from tokenloom.graphs.plan.report import plan_of
-from tokenloom.graphs.run.length import count_steps, known_steps
+from tokenloom.graphs.run.length import known_steps
+from tokenloom.graphs.run.producer import Items, Producer, steps_of
 from tokenloom.graphs.run.standing import Standing
 from tokenloom.graphs.run.stats import stats_of
 from tokenloom.graphs.state.resume import resumed
 from tokenloom.graphs.state.saved import write_state
-from tokenloom.nodes.core.causes import no_rows
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.schemas.batch import Batch
-from tokenloom.schemas.checks import check_item
-from tokenloom.schemas.errors import OptionError, SchemaError
+from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.chat import SftOptions
 from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.position import Position
 
 BatchT = TypeVar("BatchT", default=Batch, covariant=True)
 _NO_BATCH: Any = object()
+
+
+class _Running(NamedTuple):
+    items: Items
+    process: int
 
 
 class Loader(Generic[BatchT]):
@@ -56,10 +58,8 @@ class Loader(Generic[BatchT]):
         self._checked: Assembly | None = None
         self._waits = self._waited = self._longest_wait = 0.0
         self._is_busy = self._is_closing = False
-        self._running_in: int | None = None
-        """The process that holds its threads and open files."""
-        self._finalizer: weakref.finalize[Any, Any] | None = None
-        """Only while it runs. It holds the nodes, whose stored errors lead back here through their frames."""
+        self._producer = Producer(assembly)
+        self._running: _Running | None = None
 
     @property
     def assembly(self) -> Assembly:
@@ -126,7 +126,7 @@ class Loader(Generic[BatchT]):
     def first_batches(self) -> Iterator[BatchT]:
         """For a trial, so the user's function hears of a bad record only when the run comes to it."""
         on_error = (lambda error: None) if callable(self.options.on_error) else self.options.on_error
-        with self.twin(prefetch=0, workers=0, device=None, skip_steps=(), on_error=on_error) as twin:
+        with self.twin(prefetch=0, device=None, skip_steps=(), on_error=on_error) as twin:
             yield from twin
 
     def rewind(self) -> None:
@@ -173,9 +173,9 @@ class Loader(Generic[BatchT]):
             for _ in range(steps):
                 if self.is_spent():
                     raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
-                self._at = self._take(self.assembly.batcher, self._at)[1]._replace(phase="loaded")
+                self._at = self._take(steps_of, self._at)[1]._replace(phase="loaded")
         finally:
-            self._running_in, self._is_busy = None, False  # Before any call, at which Ctrl-C could arrive.
+            self._running, self._is_busy = None, False  # Before any call, at which Ctrl-C could arrive.
             self.close()
 
     def stats(self) -> dict[str, Any]:
@@ -200,8 +200,8 @@ class Loader(Generic[BatchT]):
 
     def count(self) -> int:
         """Read everything, and give the steps in this epoch or, if endless, in one pass. The position stays."""
-        maker = self.assembly.lane_maker
-        return known_steps(maker, self.position) or count_steps(maker, self.position.epoch)
+        steps = known_steps(self.assembly.lane_maker, self.position)
+        return steps or self._producer.count(self.assembly, self.position.epoch)
 
     def plan(self) -> dict[str, Any]:
         """What the whole run will read and cost on this many ranks, from a sample of the data. The position stays."""
@@ -213,20 +213,20 @@ class Loader(Generic[BatchT]):
         return {name: self._like_this(assembly) for name, assembly in self.assembly.held_out().items()}
 
     def close(self) -> None:
-        """Stop all threads. The state stays, and iterating again starts new ones."""
-        self.__exit__(None)
+        """Stop the worker, and free what has been read. The state stays, and iterating again starts another."""
+        # A step that is under way, in another thread or below a signal handler, needs them until it ends.
+        self._is_closing = self._is_busy
+        if not self._is_busy:
+            self._stop()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # A step that is under way, in another thread or below a signal handler, needs the threads until it ends.
-        self._is_closing = self._is_busy
-        if not self._is_busy:
-            self._stop(patient=kind is None)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
-        return self.assembly.tree
+        return "Worker -> Batch\n" * self._producer.has_worker + self.assembly.tree
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -246,15 +246,15 @@ class Loader(Generic[BatchT]):
                 "interrupted. Meanwhile only state_dict(), stats() and close() may be called. Use it from one thread."
             )
 
-    def _stop(self, patient: bool) -> None:
-        self._running_in = None
-        self.assembly.stop(patient)
-        if self._finalizer:
-            self._finalizer.detach()
+    def _stop(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.items.close()
+        self.assembly.stop()
 
     def _stop_between_steps(self) -> None:
         self._refuse_if_busy()
-        self._stop(patient=True)
+        self._stop()
 
     def _move_to(self, at: Standing) -> None:
         self._stop_between_steps()
@@ -278,7 +278,7 @@ class Loader(Generic[BatchT]):
             self._is_busy = True
             at, result = self._past_skipped_steps(self._at), _NO_BATCH
             if not at.is_spent:
-                batch, at = self._take(at.assembly.root, at)
+                batch, at = self._take(self._producer.batches, at)
                 result = self.convert(batch) if self.convert else batch
                 at = self._past_skipped_steps(at)  # At once, so that a pass knows its last batch.
                 waited = time.perf_counter() - started
@@ -286,14 +286,14 @@ class Loader(Generic[BatchT]):
                 self._longest_wait = max(self._longest_wait, waited)
             at = at if at.reader is reader else at._replace(reader=reader)
             if self._is_closing:
-                self._stop(patient=True)
+                self._stop()
             self._at, self._is_closing = at, False
         except BaseException as error:
-            self._running_in = None  # Before any call, at which a second Ctrl-C could arrive.
+            self._running = None  # Before any call, at which a second Ctrl-C could arrive.
             # After Ctrl-C the position still stands, so iterating may go on.
             if isinstance(error, Exception):
                 self._at = self._at._replace(error=error)
-            self._stop(patient=False)
+            self._stop()
             raise
         finally:
             self._is_busy = False
@@ -303,64 +303,42 @@ class Loader(Generic[BatchT]):
         """Those of `skip_steps` that come next. If they pass an epoch's end, it counts as reached."""
         options = self.options
         while options.skip_steps and options.skipped(at.position.step, at.position.step + 1) and not at.is_spent:
-            after = self._take(at.assembly.root, at)[1]
+            after = self._take(self._producer.batches, at)[1]
             at = after._replace(phase="ending") if at.phase == "ending" else after
         return at
 
-    def _take(self, node: BaseNode[Any], at: Standing) -> tuple[Any, Standing]:
-        """The next item of the root or of the batcher, and where the loader stands once that is handed out."""
-        with Ledger(at.assembly.chains.policy) as ledger:
-            ledger.counts, item = at.position.counts, _NO_BATCH
-            while item is _NO_BATCH:
-                if self._running_in != os.getpid():
-                    self._start(node, at)
-                if (item := next(node, _NO_BATCH)) is _NO_BATCH:
-                    self._stop(patient=True)
-                    after = at.assembly.batcher.after_epoch()
-                    if not at.position.epoch_row:
-                        raise no_rows("The data", after.all_counts())
-                    # With drop_last and a larger batch, a loaded epoch may have no whole step left.
-                    at = at._replace(position=after)
-        after = item.after if node is at.assembly.batcher else _position_after(item, node)
-        at = at.after(after._replace(counts=ledger.counts) if ledger.counts or after.counts else after)
+    def _take(self, start: Callable[[Assembly, Position, Budget], Items], at: Standing) -> tuple[Any, Standing]:
+        """The next item, and where the loader stands once that is handed out."""
+        if self._running is None or self._running.process != os.getpid():
+            self._prepare(at)
+            self._running = _Running(start(at.assembly, at.position, at.budget), os.getpid())
+        item, after = next(self._running.items)
+        at = at.after(after)
         if at.phase == "ending" or at.is_spent:
-            self._stop(patient=True)
+            self._stop()
         return item, at
 
-    def _start(self, node: BaseNode[Any], at: Standing) -> None:
+    def _prepare(self, at: Standing) -> None:
         if get_worker_info():
             raise OptionError(
                 "This loader runs in a DataLoader's worker. Each worker would give the same batches in every epoch, "
                 "and no state would know of them. Iterate the loader itself: it has workers and prefetch of its own."
             )
-        if self._running_in is not None:
+        if self._running is not None:
             raise OptionError(
-                "This process was forked while the loader was running, and has neither its threads nor files of its "
+                "This process was forked while the loader was running, and has neither its worker nor files of its "
                 "own. Make the loader in this process, or close() it before the fork."
             )
-        self._stop(patient=True)  # Ctrl-C may have cut the last one short.
         assembly = at.assembly
         check_rank(self.options, self.layout)
         if self._checked is not assembly:
             check_first_records(self.blueprint, assembly.chains)
-            # The samples and the kept values are made here, so that no two threads make them.
+            # The samples and the kept values are made here, since a state holds them.
             sources = stats_of(at.position, assembly.fingerprint_of_run(with_cuts=True))["sources"]
             assembly.kept.work_out()
             epochs = {name: source["epochs"] for name, source in sources.items()}
             check_max_epochs(assembly.lane_maker, at.position.tokens, epochs)
             self._checked = assembly
-        assembly.start_at(at.position, at.budget)
-        self._running_in = os.getpid()
-        self._finalizer = weakref.finalize(self, assembly.stop, False)
-        node.reset()
-
-
-def _position_after(batch: Batch, root: BaseNode[Any]) -> Position:
-    if not isinstance(batch, Batch):
-        check_item(Batch, batch, root)
-    if not batch.info.after.lanes:
-        raise SchemaError("A step gave a batch a new `info`, which lacks the position. Pass on the one that it had.")
-    return batch.info.after
 
 
 def _fixed(name: str) -> property:

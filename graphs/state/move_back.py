@@ -61,7 +61,7 @@ def moved_back(
                     saved = _without_other_splits(saved._replace(cursors=cursors), left_out)
                     lanes[number] = _nearest_in_lane(lane, saved, unsure, f"Lane {number}")
     finally:
-        assembly.stop(patient=True)
+        assembly.stop()
     return position._replace(lanes=lanes)
 
 

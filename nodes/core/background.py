@@ -1,26 +1,22 @@
 """Work that mostly waits, such as a request, started before its result is needed."""
 
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
-
-from tokenloom.nodes.core.threads import POLL_SECONDS, Flag, Threads, stop_if_cancelled
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 32
+_serves: ContextVar["Background | None"] = ContextVar("background", default=None)
 
 
 class Task(Generic[T]):
-    """Whoever comes to it first runs it. So a task may wait for another without a deadlock.
-
-    Unlike a Future's, its lock only wakes those who wait. If Ctrl-C leaves it taken, they wake a little later.
-    """
+    """Whoever comes to it first runs it. So a task may wait for another without a deadlock."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work, self._is_done, self._pending = work, False, threading.Lock()
@@ -44,14 +40,10 @@ class Task(Generic[T]):
         self._is_done = True
         self._pending.release()
 
-    def wait(self, seconds: float = math.inf) -> bool:
-        """Whether another thread finishes it in that time, unless the work that waits is cancelled first."""
-        deadline = time.monotonic() + seconds
-        while not self._is_done and time.monotonic() <= deadline:
-            if self._pending.acquire(timeout=POLL_SECONDS):
-                self._pending.release()
-            else:
-                stop_if_cancelled()
+    def wait(self, seconds: float = -1) -> bool:
+        """Whether another thread finishes it in that time."""
+        if not self._is_done and self._pending.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            self._pending.release()
         return self._is_done
 
     def result(self) -> T:
@@ -63,42 +55,41 @@ class Task(Generic[T]):
 
 
 class Background:
-    """Its threads end when they find nothing to do, so it needs no closing."""
+    """Its threads end when they find nothing to do, and never keep a process from exiting."""
 
     def __init__(self) -> None:
-        self._lock, self._threads = threading.Lock(), Threads("fetch")
-        self._start_anew()
+        self._lock, self._waiting = threading.Lock(), deque[Task[Any]]()
+        self._serving, self.is_closed = 0, False
 
     def start(self, work: Callable[[], T]) -> Task[T]:
         task = Task(work)
         with self._lock:
             self._waiting.append(task)
             if self._serving < _MOST_THREADS:
-                self._threads.start(partial(self._serve, self._cancelled), self._cancelled)
+                threading.Thread(target=copy_context().run, args=[self._serve], name="fetch", daemon=True).start()
                 self._serving += 1
         return task
 
-    def cancel(self, patient: bool) -> None:
-        """Ends the tasks so far. Later ones run as usual."""
-        with self._lock:
-            self._cancelled.is_set = True
-            self._start_anew()
-        self._threads.join(patient)
+    def close(self) -> None:
+        """Its threads start no other task, and try none again."""
+        self.is_closed = True
 
-    def _start_anew(self) -> None:
-        self._waiting: deque[Task[Any]] = deque()
-        self._serving, self._cancelled = 0, Flag()
-
-    def _serve(self, cancelled: Flag) -> None:
+    def _serve(self) -> None:
+        _serves.set(self)
         while True:
             with self._lock:
-                if cancelled.is_set:
-                    return
-                if not self._waiting:
+                if self.is_closed or not self._waiting:
                     self._serving -= 1
                     return
                 task = self._waiting.popleft()
             task.run()
+
+
+def pause(seconds: float) -> None:
+    """Before another try, which a task that is no longer wanted does not get."""
+    time.sleep(seconds)
+    if (background := _serves.get()) and background.is_closed:
+        raise SystemExit
 
 
 def at_once(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -107,4 +98,4 @@ def at_once(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     try:
         return [task.result() for task in [background.start(partial(work, item)) for item in items]]
     finally:
-        background.cancel(patient=False)
+        background.close()

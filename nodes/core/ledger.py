@@ -16,6 +16,13 @@ log = logging.getLogger("tokenloom")
 _MOST_KEPT = 1000
 MOST_WHILE_READING = 10_000
 """A reader gives nothing until it finds a good record, so without a limit it would go through a whole bad file."""
+_MAY_PASS = {"raise": (), "skip": (RecordError,)}
+Verdicts = dict[tuple[object, ...], Exception | None]
+"""For each fault, what was raised for it."""
+
+
+def key_of_fault(error: DataError) -> tuple[object, ...]:
+    return error.file, error.position, error.kind
 
 
 class Policy:
@@ -25,6 +32,9 @@ class Policy:
         self._on_error, self._max_errors = on_error, max_errors
         self._skipped: set[tuple[str | None, int | None]] = set()
         self._told: set[str] = set()
+        self.may_pass: tuple[type[DataError], ...] = (DataError,) if callable(on_error) else _MAY_PASS[on_error]
+        self.verdicts: Verdicts = {}
+        """On faults that are about to be met again, so that the user's function hears of each once."""
 
     def afresh(self) -> "Policy":
         """One that has skipped nothing yet, and does not tell again what this one has told."""
@@ -34,11 +44,15 @@ class Policy:
 
     def on_fault(self, error: DataError) -> None:
         """Return to pass over the fault, or raise."""
+        if not isinstance(error, self.may_pass):
+            raise error
+        if (key := key_of_fault(error)) in self.verdicts:
+            if (verdict := self.verdicts[key]) is not None:
+                raise verdict
+            return
         if callable(self._on_error):
             self._on_error(error)
             return
-        if self._on_error == "raise" or not isinstance(error, RecordError):
-            raise error
         place = (error.file, error.position)
         if place in self._skipped:
             return

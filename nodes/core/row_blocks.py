@@ -1,6 +1,7 @@
 """Taking rows from a chain a block at a time, whether its last node makes them so or one by one."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torchdata.nodes import BaseNode
@@ -10,6 +11,7 @@ from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.core.node import State, inherits
 from tokenloom.nodes.core.window import Window
 from tokenloom.schemas.columns import Columns
+from tokenloom.schemas.lazy import always
 from tokenloom.schemas.position import Counts
 from tokenloom.schemas.rows import Row, Rows
 
@@ -64,4 +66,4 @@ def _one_by_one(chain: BaseNode[Row]) -> Iterator[Taken]:
 
 
 def failure(error: BaseException, counts: Counts | None = None) -> Taken:
-    return Taken(Rows().columns, lambda _: {}, {0: counts} if counts else {}, error)
+    return Taken(Rows().columns, partial(always, {}), {0: counts} if counts else {}, error)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torchdata.nodes import BaseNode
@@ -9,7 +10,6 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.digests import checksum_of_items
 from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import In, Out, Stage, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.schemas.checks import check_item
 from tokenloom.schemas.errors import SchemaError, StateError
 from tokenloom.schemas.items import Documents
@@ -41,6 +41,10 @@ def _state_at(start: State, span: tuple[float, float] | None, served: int, part:
     if span is None:
         return {**start, "served": served}
     return {**start, "served": served, "done": round(span[0] + (span[1] - span[0]) * part, 9)}
+
+
+def _state_after(start: State, span: tuple[float, float] | None, first: int, outputs: int, given: int) -> State:
+    return _state_at(start, span, first + given, (first + given) / outputs)
 
 
 class Window(Stage[In, Out]):
@@ -125,7 +129,7 @@ class Window(Stage[In, Out]):
         first, start, span, number = self._served, self._start, self._span, self._count
         self._served = number
         left: Any = self._outputs.part(first, number) if isinstance(self._outputs, Rows) else self._outputs[first:]
-        return left, lambda given: _state_at(start, span, first + given, (first + given) / number)
+        return left, partial(_state_after, start, span, first, number)
 
     def _fill(self) -> bool:
         wanted = self.wanted
@@ -187,7 +191,6 @@ class Window(Stage[In, Out]):
         return items, False
 
     def _hold_another(self) -> bool:
-        stop_if_cancelled()
         if not self._ended:
             before = self.source.state_dict()
             try:

@@ -1,63 +1,22 @@
 """Running stateless nodes on several threads, without changing their order."""
 
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
-from queue import SimpleQueue
 from typing import Any
 
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ahead import Ahead, pull_ahead
 from tokenloom.nodes.core.node import Map, Out, Stage, State, upstream
-from tokenloom.nodes.core.threads import Cancelled, Flag, Threads, stop_if_cancelled
-
-_Outcome = SimpleQueue[BaseException | None]
-"""Gets one item when its task is over. Unlike a Future, it has no lock that Ctrl-C could leave taken."""
-_Task = tuple[_Outcome, Callable[[], object]]
 
 
-class Pool:
-    """Threads that start with the first task. Unlike the standard library's, they cannot hold up an exit."""
+class Pool(ThreadPoolExecutor):
+    """Only a worker process has one, and its threads end with that."""
 
     def __init__(self, size: int) -> None:
+        super().__init__(size, "tokenloom")
         self.size = size
-        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._threads, self._serving = Threads("worker"), 0
-        self._cancelled = Flag()
-
-    def submit(self, work: Callable[[], object]) -> _Outcome:
-        stop_if_cancelled()
-        if self._serving < self.size:
-            self._threads.start(partial(_serve, self._tasks), self._cancelled)
-            self._serving += 1
-        outcome: _Outcome = SimpleQueue()
-        self._tasks.put((outcome, work))
-        return outcome
-
-    def cancel(self) -> None:
-        """Make the tasks that are waiting or running end early."""
-        self._cancelled.is_set = True
-
-    def close(self, patient: bool = True) -> None:
-        self.cancel()
-        self._tasks.put(None)
-        self._serving, self._tasks, self._cancelled = 0, SimpleQueue(), Flag()
-        self._threads.join(patient)
-
-
-def _serve(tasks: SimpleQueue[_Task | None]) -> None:
-    while task := tasks.get():
-        outcome, work = task
-        try:
-            stop_if_cancelled()
-            work()
-        except (Cancelled, SystemExit, KeyboardInterrupt) as error:
-            outcome.put(error)
-        else:
-            outcome.put(None)
-    tasks.put(None)  # For the next thread.
 
 
 class InWorkers(Stage[Any, Out]):
@@ -69,7 +28,7 @@ class InWorkers(Stage[Any, Out]):
         self._pool, self._depth = pool, depth
 
     def restore(self, state: State | None) -> State | None:
-        self._running: deque[tuple[Ahead[Any], _Outcome | None]] = deque()
+        self._running: deque[tuple[Ahead[Any], Future[Any] | None]] = deque()
         self._state: State | None = None
         return state
 
@@ -83,19 +42,17 @@ class InWorkers(Stage[Any, Out]):
             running.append(self._start_another())
         ahead, outcome = running[0]
         if outcome is not None:
-            outcome.put(error := outcome.get())  # It stays, since an error is raised again each time.
-            if error is not None:
-                raise error
+            outcome.result()
         item: Out = ahead.consume()
         running.popleft()
         self._state = ahead.state
         return item
 
-    def _start_another(self) -> tuple[Ahead[Any], _Outcome | None]:
+    def _start_another(self) -> tuple[Ahead[Any], Future[Any] | None]:
         ahead = pull_ahead(self._maps[0].pull, self.source.state_dict)
         if ahead.error is not None:
             return ahead, None
-        return ahead, self._pool.submit(lambda: ahead.attempt(self._run_maps, ahead.item))
+        return ahead, self._pool.submit(ahead.attempt, self._run_maps, ahead.item)
 
     def _run_maps(self, item: Any) -> Any:
         for node in self._maps:
@@ -115,7 +72,7 @@ def spread(chain: BaseNode[Out], pool: Pool, depth: int) -> BaseNode[Out]:
     """Move each costly run of Map nodes in a chain to the pool."""
 
     def moved(node: Any) -> Any:
-        return InWorkers(node, pool, depth) if pool.size and _maps_ending_at(node) else node
+        return InWorkers(node, pool, depth) if _maps_ending_at(node) else node
 
     for node in list(upstream(chain)):
         if isinstance(node, Stage) and not isinstance(node, Map | InWorkers):

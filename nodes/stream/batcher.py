@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from torchdata.nodes import BaseNode
 
@@ -12,6 +13,7 @@ from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.stream.lane import Lanes
 from tokenloom.nodes.stream.layout import Budget, Epochs, Layout
 from tokenloom.nodes.stream.mix import Mix, Run
+from tokenloom.schemas.lazy import always
 from tokenloom.schemas.position import LanePosition, LazyLanes, Position
 from tokenloom.schemas.rows import Row, Rows, Step
 
@@ -43,7 +45,7 @@ class Batcher(Node[Step]):
         self._read, self._drawn = start, start.lanes
         self._stream = self._make_stream(start, layout)
         self._stream.go_to(start.lanes, start.row)
-        self._run, self._served = Run(Rows(), [], Rows(), start.row, lambda _: start.lanes), 0
+        self._run, self._served = Run(Rows(), [], Rows(), start.row, partial(always, start.lanes)), 0
         self._coming: Ahead[Step] | None = None
         self._full, self._own_lanes = layout.global_batch // layout.together, layout.own_lanes
         self._is_finite, self._row_tokens = epochs.finite, layout.together * self._budget.row_tokens
@@ -53,6 +55,11 @@ class Batcher(Node[Step]):
         if epochs.size is not None and epochs.drop_last and not epochs.rewind:
             in_epoch -= in_epoch % self._full
         self._limit = start.row + min(in_epoch, affordable)
+
+    def let_go(self) -> None:
+        """Frees the windows. Only `reset` may follow."""
+        for name in "_stream", "_run", "_coming":
+            vars(self).pop(name, None)
 
     def get_state(self) -> State:
         return NO_STATE
@@ -88,7 +95,7 @@ class Batcher(Node[Step]):
         if found < full and run.error and not isinstance(run.error, StopIteration):
             raise run.error
         point = before.row + found + (found < full)
-        lanes = self._drawn = LazyLanes(self._own_lanes, run.lanes_at, point)
+        lanes = self._drawn = LazyLanes(run.lanes_at, point, self._own_lanes)
         if found < full and self.epochs.drop_last:
             self._drawn = self._without_last_step(lanes, found)
             raise StopIteration

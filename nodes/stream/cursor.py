@@ -14,6 +14,7 @@ from tokenloom.nodes.stream.limit import EpochLimit
 from tokenloom.nodes.stream.tallies import EPOCH, Note, Place, figures_of
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.lazy import always
 from tokenloom.schemas.position import CursorPosition, LanePosition, marks_of, state_of
 from tokenloom.schemas.rows import Row
 
@@ -100,7 +101,7 @@ class Cursor:
             return Block(taken.rows, figures, notes, place)
         end = Place({self.name: CursorPosition(*self.began_at[:2], self._epoch, self._epoch, (), True)}, {})
         notes.append(Note(0, self.number, {}, self._epoch + 1))
-        return Block(taken.rows, figures, notes, lambda _: end, taken.error)
+        return Block(taken.rows, figures, notes, partial(always, end), taken.error)
 
     def _take(self) -> Taken:
         if self._blocks is None and not self._failure:

@@ -45,7 +45,7 @@ class MixedRows(Node[Row]):
 
     def get_state(self) -> State:
         if self._state is None:
-            self._state = {"mix": LazyLanes(self.lane[:1], self.mix.log.lanes_at, self._point)}
+            self._state = {"mix": LazyLanes(self.mix.log.lanes_at, self._point, self.lane[:1])}
         return self._state
 
     def next(self) -> Row:

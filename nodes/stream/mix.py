@@ -1,6 +1,7 @@
 """Planning a run of steps: which feed each of its rows comes from, as index arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import gcd
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from tokenloom.nodes.stream.drawing import Drawing, Feed, Hand
 from tokenloom.nodes.stream.layout import Layout
-from tokenloom.nodes.stream.tallies import Books, Log, Place
+from tokenloom.nodes.stream.tallies import Books, Log
 from tokenloom.nodes.stream.weights import Chooser
 from tokenloom.schemas.columns import Integers
 from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.lazy import always
 from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
 
@@ -62,7 +64,7 @@ class Mix:
 
     def go_to(self, lanes: Mapping[int, LanePosition], row: int) -> None:
         lane_of = {feed: lanes[lane] for lane, feeds in self._feeds_of.items() for feed in feeds}
-        places = {number: _known(self._feeds[number].go_to(lane)) for number, lane in lane_of.items()}
+        places = {number: partial(always, self._feeds[number].go_to(lane)) for number, lane in lane_of.items()}
         books = Books(self._layout, self._names, self._feeds_of, lanes)
         self.log = Log(books, books.opening(places), row, row)
         """Of the last run."""
@@ -91,7 +93,3 @@ class Mix:
             rows, feeds = rows[feeds >= 0], feeds[feeds >= 0]
         order = feeds.argsort(kind="stable")
         return rows[order], feeds[order].searchsorted(np.arange(len(self._feeds) + 1)).tolist()
-
-
-def _known(place: Place) -> Callable[[], Place]:
-    return lambda: place

@@ -6,7 +6,6 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.node import Node, Out, Stage, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 
 
 class Repeat(Stage[Any, Out]):
@@ -28,7 +27,6 @@ class Repeat(Stage[Any, Out]):
             try:
                 item: Out = self.pull()
             except StopIteration:
-                stop_if_cancelled()
                 self._between()
                 self._begin(self._epoch + 1)
             else:

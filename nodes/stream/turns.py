@@ -12,6 +12,7 @@ from tokenloom.nodes.stream.cursor import Block, Cursor
 from tokenloom.nodes.stream.tallies import EPOCH, SOURCE, TOKENS, Note, Place
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.items import offsets_of
+from tokenloom.schemas.lazy import always
 from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
 
@@ -32,7 +33,7 @@ class _Hand:
     def __init__(self, cursor: Cursor, place: Place) -> None:
         self.cursor, self.name, at = cursor, cursor.name, cursor.began_at
         self.epoch, self.ended = at.epoch, at.ended
-        self.mark = _Mark(lambda _: place, 0, at.coming_epoch)
+        self.mark = _Mark(partial(always, place), 0, at.coming_epoch)
         self.block: Block | None = None
         self.used = 0
 

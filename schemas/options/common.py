@@ -142,9 +142,9 @@ class Options(ReadOptions):
     lanes: PositiveInt | None = None
     """Independent chains that make the stream: 8 when endless and shuffled, else 1."""
     workers: Annotated[NonNegativeInt | None, FREE] = None
-    """Threads that transform, tokenize and decode. By default from the cores and local ranks; 0 uses none."""
+    """Threads of the worker that transform, tokenize and decode. By default from the cores and local ranks."""
     prefetch: Annotated[NonNegativeInt | None, FREE] = None
-    """Batches held ready by a background thread; 0 makes them in the caller's thread."""
+    """Batches that the worker holds ready: by default up to 64, or 32 MiB. 0 runs the graph inline, with no worker."""
     device: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "integer", "null"]})] = None
     """Pin batches and copy them there ahead of use."""
     columns: Annotated[dict[str, str] | None, PER_SOURCE] = None

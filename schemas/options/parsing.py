@@ -1,16 +1,16 @@
 """Checking the options of a call, with messages that say what would be right."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
+from dataclasses import field, fields, make_dataclass
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.options.common import ReadOptions
+from tokenloom.schemas.options.common import PER_SOURCE, Options, ReadOptions
 
 OptionsT = TypeVar("OptionsT", bound=ReadOptions)
 
@@ -57,3 +57,24 @@ def _explain(schema: type[ReadOptions], fault: ErrorDetails) -> str:
         return f"The option {name} is required."
     message = fault["msg"].removeprefix("Value error, ")
     return f"{name}={fault['input']!r}: {message.rstrip('.')}." if name else message
+
+
+@cache
+def options_with(names: tuple[str, ...]) -> type[Options]:
+    """Those of every graph, and these."""
+    more = [
+        (name, PositiveInt | None if name == "seq_len" else Annotated[Any, PER_SOURCE], field(default=None))
+        for name in names
+    ]
+    if not more:
+        return Options
+    return make_dataclass("Options", more, bases=(Options,), namespace={"_added": names}, frozen=True, kw_only=True)
+
+
+def rebuilt(options: Options, **changes: Any) -> tuple[Any, ...]:
+    """What pickle needs for a copy with these changes. It could not find a class that `options_with` has made."""
+    return _empty, (getattr(options, "_added", type(options)),), vars(options) | changes
+
+
+def _empty(kind: type[Options] | tuple[str, ...]) -> Options:
+    return object.__new__(options_with(kind) if isinstance(kind, tuple) else kind)

@@ -13,7 +13,7 @@ from tokenloom.tools.plan.page import SOURCE_COLUMNS, run_figures, source_figure
 
 def plan(target: Target, data: Any = None, **options: Any) -> dict[str, Any]:
     """`loader.plan()` of a recipe, for rank 0 unless `rank` says another."""
-    with loader_to_view(recipe_of(target, data, **options)) as loader:
+    with loader_to_view(recipe_of(target, data, **options), prefetch=0) as loader:
         return loader.plan()
 
 

@@ -28,6 +28,7 @@ _ONE_PASS = {
     "max_epochs": None,
     "lanes": 1,
     "device": None,
+    "prefetch": 0,
 }
 _ONE_RANK = {"rank": 0, "world_size": 1, "mesh": None}
 

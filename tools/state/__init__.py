@@ -54,7 +54,9 @@ def check(state: Saved, target: Target, data: Any = None, **options: Any) -> str
 
     state = _opened(state)
     recipe = (
-        {"batch_size": 1, "world_size": 1} | recipe_of(target, data, **options) | {"device": None, "skip_steps": ()}
+        {"batch_size": 1, "world_size": 1}
+        | recipe_of(target, data, **options)
+        | {"device": None, "prefetch": 0, "skip_steps": ()}
     )
     first = loader_of({"rank": 0} | recipe)
     # Between them, these ranks run every lane.

@@ -66,7 +66,7 @@ def _add_damage(faults: Faults, first: FileError, recipe: Mapping[str, Any]) -> 
 class _Survey:
     def __init__(self, recipe: Mapping[str, Any], sample: int | None, faults: Faults) -> None:
         self._recipe, self._sample, self._faults = recipe, sample, faults
-        self._whole = loader_to_view(recipe, on_error=self._faults.add)
+        self._whole = loader_to_view(recipe, on_error=self._faults.add, prefetch=0)
         self._watch = Watch(self._whole)
         self._lengths: Counter[int] = Counter()
         self._losses: Counter[str] = Counter()

@@ -12,7 +12,7 @@ from tokenloom.nodes.io.formats.base import Shard
 from tokenloom.nodes.io.formats.columns import blaming, has_dictionary, records_within, row_sizes, rows_past
 from tokenloom.nodes.io.formats.indexed import projection
 from tokenloom.nodes.io.read.faults import check_shard_size, damaged
-from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped_copy
+from tokenloom.nodes.io.read.mapped import is_direct, mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.ranges import pieces_of
 from tokenloom.schemas.files import DataFile
@@ -108,7 +108,7 @@ class ArrowTable:
 
     def _measure(self) -> None:
         file, rows, size, decoded = self._file, 0, 0, 0
-        with blaming(file), kept_whole(file):
+        with blaming(file):
             buffer = self._buffer()
             schema, batches = _open(file, buffer)
             self.columns = schema.names
@@ -124,7 +124,7 @@ class ArrowTable:
         self.direct = is_direct(file) and not self._packed
 
     def fetch(self, rows: Sequence[int]) -> list[Any]:
-        with blaming(self._file), kept_whole(self._file):
+        with blaming(self._file):
             if not self._packed:
                 return mapped(self._file, self._reading.options, self._batches).fetch(rows)
             copy = Copy(self._file, "columns", self._unpacked_size, self._unpack)

@@ -12,7 +12,7 @@ from tokenloom.nodes.io.formats.base import Shard
 from tokenloom.nodes.io.formats.indexed import projection
 from tokenloom.nodes.io.formats.pickles import unpickle_column
 from tokenloom.nodes.io.read.faults import damaged, record_too_large
-from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped
+from tokenloom.nodes.io.read.mapped import is_direct, mapped
 from tokenloom.nodes.io.read.text import decode
 from tokenloom.nodes.io.records.json_text import parse_leniently
 from tokenloom.schemas.errors import FileError, RecordError
@@ -59,9 +59,8 @@ class MdsTable:
             self._layout.append((name, size, decoder))
 
     def fetch(self, rows: Sequence[int]) -> list[Any]:
-        with kept_whole(self._file):
-            data = mapped(self._file, self._options, self._checked, self._shard.raw_data.bytes)
-            return [self._sample(data, row) for row in rows]
+        data = mapped(self._file, self._options, self._checked, self._shard.raw_data.bytes)
+        return [self._sample(data, row) for row in rows]
 
     def _checked(self, buffer: Any) -> memoryview:
         data, samples, size = memoryview(buffer), self._shard.samples, self._shard.raw_data.bytes

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenloom.nodes.io.formats.base import Shard
 from tokenloom.nodes.io.read.faults import damaged, record_too_large
-from tokenloom.nodes.io.read.mapped import is_direct, kept_whole, mapped, mapped_copy
+from tokenloom.nodes.io.read.mapped import is_direct, mapped, mapped_copy
 from tokenloom.nodes.io.storage.cache import Copy
 from tokenloom.nodes.io.storage.places import store_of
 from tokenloom.nodes.io.storage.ranges import read_range, refuse_lfs_pointer
@@ -58,10 +58,6 @@ class MegatronTable:
         self.direct = is_direct(file)
 
     def fetch(self, rows: Sequence[int]) -> list[Any]:
-        with kept_whole(self._file), kept_whole(self._index):
-            return self._documents(rows)
-
-    def _documents(self, rows: Sequence[int]) -> list[Any]:
         pointers, documents = mapped(self._index, self._options, self._lists)
         whole, sequences, width = self._file.size, self._sequences, self._dtype.itemsize
 

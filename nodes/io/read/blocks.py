@@ -5,7 +5,6 @@ from typing import Any
 
 from tokenloom.nodes.core.ledger import reject
 from tokenloom.nodes.core.node import Node, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.io.read.faults import out_of_memory
 from tokenloom.schemas.errors import FileError, RecordError
 from tokenloom.schemas.files import DataFile
@@ -39,7 +38,6 @@ class Blocks(Node[RawRecords]):
         # A generator that has raised looks finished, so it is kept only after it gave a block.
         blocks, self._blocks = self._blocks or self._read(self._cursor), None
         while True:
-            stop_if_cancelled()
             block, cursor = next(blocks)
             block, self._cursor = without_faults(block), cursor
             if block.values:

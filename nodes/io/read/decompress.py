@@ -3,7 +3,6 @@
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.node import Stage, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.io.read.codecs import CODEC_ERRORS, CODECS, Decompressor
 from tokenloom.schemas.errors import FileError
 from tokenloom.schemas.files import DataFile
@@ -38,7 +37,6 @@ class Decompress(Stage[Chunk, Chunk]):
 
     def next(self) -> Chunk:
         while True:
-            stop_if_cancelled()
             data = self._more()
             discarded = min(self._to_discard, len(data))
             self._to_discard -= discarded

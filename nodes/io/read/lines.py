@@ -15,7 +15,6 @@ from torchdata.nodes import BaseNode
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import reject
 from tokenloom.nodes.core.node import Node, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.core.window import Window, changed_data
 from tokenloom.nodes.io.read.content import opened
 from tokenloom.nodes.io.read.faults import of_the_file, record_too_large
@@ -298,7 +297,6 @@ class NumberedLines:
 
         `stop_in` takes them, and gives a place in the first that must be left, or -1.
         """
-        stop_if_cancelled()
         try:
             held = self._content.peek()
         except FileError as error:

@@ -2,13 +2,11 @@
 
 import hashlib
 import os
-import signal
-import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,9 +23,6 @@ from tokenloom.nodes.io.storage.ranges import is_local, read_range, refuse_lfs_p
 from tokenloom.nodes.io.storage.store import LocalStore, check_same
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import ReadOptions
-
-if sys.platform == "linux":
-    import fcntl
 
 T = TypeVar("T")
 Parse = Callable[[pa.Buffer], T]
@@ -79,8 +74,7 @@ def mapped(file: DataFile, options: ReadOptions, parse: Parse[T], size: int | No
     if not is_direct(file):
         copy = Copy(file, "content", size or file.size, partial(_write_content, file, options, size))
         return mapped_copy(copy, options, parse)
-    # To touch the map of a file that has shrunk would kill the process.
-    check_same(file, LocalStore(file.fs, options).entry(file.path))
+    check_unchanged([file], options)
     if held := _maps.get((file, parse)):
         value: T = held[1]
         return value
@@ -121,27 +115,10 @@ def _content(file: DataFile, options: ReadOptions, size: int | None) -> Iterator
         raise damaged(file, error) from None
 
 
-@contextmanager
-def kept_whole(file: DataFile) -> Iterator[None]:
-    """To touch the map of a file that has shrunk kills the process.
-
-    So a writer waits until the end, and the next read notices its change. Linux grants that to a file's owner.
-    """
-    with ExitStack() as stack:
-        if sys.platform == "linux" and is_direct(file):
-            with suppress(OSError):
-                stack.callback(os.close, descriptor := os.open(file.path, os.O_RDONLY))
-                # A waiting writer is announced by a signal, and the default one would end the process.
-                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                stack.callback(_release, descriptor)
-        yield
-
-
-def _release(descriptor: int) -> None:
-    """Closing is not enough if the process has forked since."""
-    with suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+def check_unchanged(files: Iterable[DataFile], options: ReadOptions) -> None:
+    """To touch the map of a file that has shrunk kills the process."""
+    for file in filter(is_direct, files):
+        check_same(file, LocalStore(file.fs, options).entry(file.path))
 
 
 def _quickest_hash(file: DataFile, listed: dict[str, str]) -> tuple[str, Any] | None:

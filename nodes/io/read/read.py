@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from tokenloom.nodes.core.node import Node, State
-from tokenloom.nodes.core.threads import stop_if_cancelled
 from tokenloom.nodes.io.storage.ranges import fetch_ahead, is_local, read_range
 from tokenloom.nodes.io.storage.store import REMOTE_CHUNK
 from tokenloom.schemas.errors import OptionError
@@ -79,7 +78,6 @@ class Read(FromOffset):
     def next(self) -> Chunk:
         if self._offset >= self.file.size:
             raise StopIteration
-        stop_if_cancelled()
         stop = at = self._chunk_end(self._offset)
         for number in range(0 if self._is_local else _CHUNKS_AHEAD):
             if at < self._end:

@@ -40,12 +40,15 @@ class Source(Generic[OptionsT]):
         reading: Reading | None = None,
         geometry: Geometry = GEOMETRY,
         whole_folders: bool = False,
+        selection: Selection | None = None,
     ) -> None:
         self.name, self.options, self.weight = name, options, weight
         self.geometry, self.lanes, self.whole_folders = geometry, options.lane_count(geometry), whole_folders
         turn = _turn_bytes(options, geometry)
         self.reading = replace(reading or Reading(), options=options, geometry=geometry, block_bytes=turn)
-        selection = _selection(name, options, whole_folders)
+        selection = selection or _selection(name, options, whole_folders)
+        self.selection = Selection(selection.files, selection.groups, selection.used_options, selection.pieces)
+        """By which a worker makes the same source without listing it again."""
         self.files, self.pieces = selection.files, selection.pieces
         self.file_groups = selection.groups
         """All the files that were found, by split, and whether they are read."""

@@ -1,7 +1,6 @@
 """A folder of local copies, of bounded size, that any number of ranks share."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -11,7 +10,6 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from tokenloom.nodes.core.threads import pause
 from tokenloom.nodes.io.storage.writing import DISK_FULL
 from tokenloom.schemas.errors import OptionError, ReadError, TokenloomError
 from tokenloom.schemas.files import DataFile
@@ -19,7 +17,6 @@ from tokenloom.schemas.options.common import ReadOptions
 
 T = TypeVar("T")
 
-_ABANDONED_SECONDS = 3600
 _THIS_PROCESS = uuid4().hex
 
 
@@ -45,7 +42,7 @@ def cached(copy: Copy, options: ReadOptions, read: Callable[[Path], T]) -> T:
         if not mark_used(str(path)):
             with _naming_the_folder(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with _locked(path.with_suffix(".lock")):
+                with FileLock(_lock_of(path)):
                     if not path.exists():
                         _write(copy, path, options)
         with suppress(FileNotFoundError):  # Another rank evicted it at once.
@@ -90,7 +87,8 @@ def _write(copy: Copy, path: Path, options: ReadOptions) -> None:
             copy.write(stream)
             _make_room(copy.file, stream, stream.tell(), options)
             os.fsync(stream.fileno())
-        draft.replace(path)
+        with suppress(FileNotFoundError):  # A machine that cannot see this one's lock has evicted it.
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -101,30 +99,31 @@ def _make_room(file: DataFile, draft: BinaryIO, size: int, options: ReadOptions)
         problem = f"a shard of {size:,} bytes does not fit in cache_bytes={options.cache_bytes:,}"
         raise OptionError(f"{file.url}: {problem}. Raise that option.")
     folder = _folder(options)
-    with _locked(folder / "folder.lock"):
+    with FileLock(folder / "folder.lock"):
         held = []
         for entry in os.scandir(folder):
             if entry.name.endswith((".shard", ".draft")) and entry.path != draft.name:
                 with suppress(FileNotFoundError):
-                    held.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                    held.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
         excess = size + sum(taken for _, taken, _ in held) - options.cache_bytes
-        for used, taken, path in sorted(held):
-            if excess > 0 and (path.endswith(".shard") or used < time.time() - _ABANDONED_SECONDS):
-                Path(path).unlink(missing_ok=True)
-                Path(path).with_suffix(".lock").unlink(missing_ok=True)
+        for _, taken, path in sorted(held):
+            if excess > 0 and not _is_being_written(path):
+                path.unlink(missing_ok=True)
+                _lock_of(path).unlink(missing_ok=True)
                 excess -= taken
         draft.truncate(size)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path)
-    while not lock.is_locked:
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            pause(0.02)
+def _is_being_written(path: Path) -> bool:
+    """A draft is left behind when its writer is killed, as a worker is whenever its loader stops."""
+    if path.suffix != ".draft":
+        return False
     try:
-        yield
-    finally:
-        lock.release()
+        with FileLock(_lock_of(path), timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f"{path.name.partition('.')[0]}.lock")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from tokenloom.nodes.core.background import Background, Task
-from tokenloom.nodes.core.threads import Cancelled, stop_if_cancelled
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import MIB
 
@@ -42,18 +41,23 @@ class Pieces:
         return self._ahead.size < _ROOM
 
     def start(self, file: DataFile, start: int, stop: int, fetch: Fetch) -> None:
-        stop_if_cancelled()
         with self._lock:
             self._covering(file, start, stop, lambda *span: self.background.start(partial(fetch, *span)))
 
     def read(self, file: DataFile, start: int, stop: int, fetch: Fetch, peek: bool) -> bytes:
         with self._lock:
             pieces = self._covering(file, start, stop, lambda *span: Task(partial(fetch, *span)))
-        return b"".join(self._take(one, max(start, one.start), min(stop, one.stop), fetch, peek) for one in pieces)
+        return b"".join(self._take(one, max(start, one.start), min(stop, one.stop), peek) for one in pieces)
 
-    def close(self, patient: bool) -> None:
-        self.background.cancel(patient)
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Another process fetches its own."""
+        return Pieces, ()
+
+    def close(self) -> None:
+        """Later reads start afresh."""
         with self._lock:
+            self.background.close()
+            self.background = Background()
             self._of_file, self._ahead, self._kept = {}, _Shelf(_MOST_AHEAD), _Shelf(_MOST_KEPT)
 
     def _covering(self, file: DataFile, at: int, stop: int, task_of: Callable[[int, int], Task[bytes]]) -> list[_Piece]:
@@ -73,12 +77,8 @@ class Pieces:
             at = first.stop
         return found
 
-    def _take(self, piece: _Piece, start: int, stop: int, fetch: Fetch, peek: bool) -> bytes:
-        try:
-            data = piece.task.result()[start - piece.start : stop - piece.start]
-        except Cancelled:
-            stop_if_cancelled()  # Otherwise it was another thread that was stopped.
-            return fetch(start, stop)
+    def _take(self, piece: _Piece, start: int, stop: int, peek: bool) -> bytes:
+        data = piece.task.result()[start - piece.start : stop - piece.start]
         with self._lock:
             piece.unread -= 0 if peek else stop - start
             if piece.unread <= 0 and self._ahead.remove(piece):

@@ -1,4 +1,4 @@
-"""Calls to remote storage: retried with backoff, given up when stalled, and quick to cancel."""
+"""Calls to remote storage: retried with backoff, and given up when stalled."""
 
 import asyncio
 import re
@@ -10,9 +10,8 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
-from tokenloom.nodes.core.background import Task
+from tokenloom.nodes.core.background import Task, pause
 from tokenloom.nodes.core.ledger import log
-from tokenloom.nodes.core.threads import pause
 from tokenloom.nodes.io.storage.writing import DISK_FULL
 from tokenloom.schemas.errors import ReadError, TokenloomError, printable
 from tokenloom.schemas.options.common import ReadOptions

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
+from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple
 
 from tokenloom.schemas.columns import MALFORMED, ORIGINS, Columns, Integers
+from tokenloom.schemas.lazy import Lazy
 from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.rows import Row, Rows
 
@@ -20,7 +22,7 @@ class About(NamedTuple):
     tokens: list[int]
     targets: list[int] | None
     ids: list[Any]
-    places: Callable[[slice], Sequence[Origins]]
+    places: Callable[[slice], list[Origins]]
     fields: Callable[[int], Set[str]]
     """The names of a row's."""
 
@@ -52,7 +54,7 @@ def _of_columns(rows: Columns, targets_in: TargetsIn | None) -> About:
         (rows.number("tokens") * is_real).tolist(),
         targets,
         ids,
-        lambda span: RowOrigins(holders[span], starts[span], stops[span]),
+        partial(_origins_in, holders, starts, stops),
         lambda n: names.union(others[n]) if others[n] else names,  # type: ignore[arg-type]
     )
 
@@ -62,28 +64,20 @@ def _id_of(own: Any, extras: list[dict[str, Any]] | None) -> Any:
     return own if extras is None else [document.get("id") for document in extras]
 
 
-class RowOrigins(Sequence[Origins]):
-    """Those of each of some rows. It keeps none of their tokens in memory."""
+def _origins_in(holders: list[Origins], starts: list[int], stops: list[int], span: slice) -> list[Origins]:
+    return list(map(getitem, holders[span], map(slice, starts[span], stops[span])))  # type: ignore[arg-type]
 
-    __slots__ = ("_holders", "_starts", "_stops")
 
-    def __init__(self, holders: list[Origins], starts: list[int], stops: list[int]) -> None:
-        self._holders, self._starts, self._stops = holders, starts, stops
+class RowOrigins(Lazy[list[Origins]], Sequence[Origins]):
+    """Those of each of a step's rows. It keeps none of their tokens in memory."""
 
-    def __len__(self) -> int:
-        return len(self._holders)
+    __slots__ = ()
 
     def __iter__(self) -> Iterator[Origins]:
-        return map(getitem, self._holders, map(slice, self._starts, self._stops))  # type: ignore[arg-type]
+        return iter(self.value)
 
     def __getitem__(self, key: Any) -> Any:
-        return list(self)[key] if isinstance(key, slice) else self._holders[key][self._starts[key] : self._stops[key]]
+        return self.value[key]
 
     def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, RowOrigins | list) else NotImplemented
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def __repr__(self) -> str:
-        return repr(list(self))
+        return self.value == list(other) if isinstance(other, RowOrigins | list) else NotImplemented

@@ -12,7 +12,7 @@ from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.ledger import tell
 from tokenloom.nodes.core.node import Map, Node, upstream
-from tokenloom.nodes.steps.batch.about import about_rows
+from tokenloom.nodes.steps.batch.about import RowOrigins, about_rows
 from tokenloom.nodes.steps.batch.each_row import has_failed
 from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
@@ -112,7 +112,8 @@ class Collate(Map[Step, Batch]):
             arrays["num_items_in_batch"] = 1
         step = item.number, item.epoch, targets, filler, item.global_rows, about.ids[span], self.metrics(item)
         batch = Batch({name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()})
-        batch.info = BatchInfo(*step, about.places(span), item.after, objective, sum(about.tokens[span]))
+        places = RowOrigins(about.places, span, range(len(filler)))
+        batch.info = BatchInfo(*step, places, item.after, objective, sum(about.tokens[span]))
         return batch
 
 

@@ -1,7 +1,8 @@
 """Copying batches to the device ahead of their use."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from typing import Any, Self
 
 import torch
 from torchdata.nodes import BaseNode
@@ -12,6 +13,7 @@ from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
 
 Copied = tuple[Any, torch.cuda.Event | None]
+"""The event marks the copy's end."""
 
 
 def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
@@ -25,49 +27,78 @@ def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
     return value
 
 
-class StartCopy(Map[Any, Copied]):
-    """Pins an item's tensors and queues their copy on a side stream. The event marks the copy's end."""
+class Copier:
+    """For a GPU it pins an item's tensors, and queues their copy on a side stream. None leaves them where they are."""
 
-    gives, costly, validate = tuple, False, False
+    def __init__(self, device: torch.device | str | int | None) -> None:
+        try:
+            self._device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise OptionError(f"device={device!r}: {error}") from None
+        self.pins = self._device is not None and self._device.type == "cuda"
+        if self.pins and not torch.cuda.is_available():
+            remedy = "Leave `device` out to stay on the CPU."
+            raise OptionError(f"device={str(self._device)!r}, but torch sees no GPU. {remedy}")
+        self._stream: torch.cuda.Stream | None = None
 
-    def __init__(self, source: BaseNode[Any], device: torch.device) -> None:
-        super().__init__(source)
-        self._device = device
+    def for_this_thread(self) -> Self:
+        """The consumer's thread alone knows what a bare "cuda" means."""
+        own = copy(self)
+        own._stream = torch.cuda.Stream(self._device) if self.pins else None
+        return own
 
-    def restore(self, state: State | None) -> State | None:
-        # This runs in the caller's thread, which alone knows what a bare "cuda" means.
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        return state
-
-    def apply(self, item: Any) -> Copied:
-        stream = self._stream
-        if stream is None:
+    def start(self, item: Any) -> Copied:
+        if (stream := self._stream) is None:
             return map_tensors(item, lambda tensor: tensor.to(self._device)), None
         # torch holds on to pinned memory until the copies from it are done.
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             copied = map_tensors(item, lambda tensor: tensor.pin_memory().to(stream.device, non_blocking=True))
         return copied, stream.record_event()
 
-
-class ToDevice(Stage[Copied, Out]):
-    """A thread starts each copy `depth` items ahead, and the consumer's stream waits for it."""
-
-    def __init__(self, source: BaseNode[Out], device: torch.device | str | int, depth: int = 4) -> None:
-        try:
-            device = torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise OptionError(f"device={device!r}: {error}") from None
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise OptionError(f"device={str(device)!r}, but torch sees no GPU. Leave `device` out to stay on the CPU.")
-        super().__init__(Prefetch(StartCopy(source, device), depth))
-        self.gives = getattr(source, "gives", None)
-
-    def next(self) -> Out:
-        item: Out
-        item, event = self.pull()
+    @staticmethod
+    def finish(item: Any, event: torch.cuda.Event | None) -> Any:
         if event is not None:
             stream = torch.cuda.current_stream(event.device)
             stream.wait_event(event)
             # Otherwise the side stream could reuse the memory while this one still reads it.
             map_tensors(item, lambda tensor: tensor.record_stream(stream))
+        return item
+
+    def ahead(self, items: Iterator[Any], is_ready: Callable[[], bool]) -> Iterator[Any]:
+        """Before an item is handed out, the next one's copy starts, if that item can be had without a wait."""
+        return items if self._device is None else self._one_ahead(items, is_ready)
+
+    def _one_ahead(self, items: Iterator[Any], is_ready: Callable[[], bool]) -> Iterator[Any]:
+        for copied in map(self.start, items):
+            while is_ready():
+                coming = self.start(next(items))
+                yield self.finish(*copied)
+                copied = coming
+            yield self.finish(*copied)
+
+
+class StartCopy(Map[Any, Copied]):
+    gives, costly, validate = tuple, False, False
+
+    def __init__(self, source: BaseNode[Any], copier: Copier) -> None:
+        super().__init__(source)
+        self._copier = copier
+
+    def restore(self, state: State | None) -> State | None:
+        self._copier = self._copier.for_this_thread()
+        return state
+
+    def apply(self, item: Any) -> Copied:
+        return self._copier.start(item)
+
+
+class ToDevice(Stage[Copied, Out]):
+    """A thread starts each copy `depth` items ahead, and the consumer's stream waits for it."""
+
+    def __init__(self, source: BaseNode[Out], device: torch.device | str | int, depth: int = 4) -> None:
+        super().__init__(Prefetch(StartCopy(source, Copier(device)), depth))
+        self.gives = getattr(source, "gives", None)
+
+    def next(self) -> Out:
+        item: Out = Copier.finish(*self.pull())
         return item

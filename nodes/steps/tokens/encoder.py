@@ -39,8 +39,7 @@ class Encoder:
         self.bos_id: int | None = self.tokenizer.bos_token_id
         self.eos_id: int | None = self.tokenizer.eos_token_id
         self.pad_id: int | None = self.eos_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-        self._vocabulary: dict[str, int] = self.backend.get_vocab()
-        self.vocab_size: int = max(self._vocabulary.values()) + 1
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
         added = self.backend.get_added_tokens_decoder()
         self.special: dict[int, str] = {number: token.content for number, token in added.items() if token.special}
         """The spelling of each added token that is flagged special, by id."""
@@ -121,8 +120,9 @@ class Encoder:
 
     def _fingerprints(self, size: int, pad_ids: Iterable[int | None]) -> Iterator[str]:
         """Those of its first `size` tokens, with each of these pad tokens."""
-        tokens = sorted(token for token, number in self._vocabulary.items() if number < size)
-        vocabulary = [tokens, list(map(self._vocabulary.get, tokens))]
+        numbers = self.backend.get_vocab()
+        tokens = sorted(token for token, number in numbers.items() if number < size)
+        vocabulary = [tokens, list(map(numbers.get, tokens))]
         start = f"{json.dumps([vocabulary, self._behaviour])[:-1]}, "
         special = sorted(number for number in self.special if number < size)
         for pad_id in pad_ids:

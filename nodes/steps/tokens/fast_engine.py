@@ -93,6 +93,14 @@ class FastEngine:
         self._slots: list[_Slot] = []
         self._lock = threading.RLock()  # A signal handler may ask for a state, for which a sample is tokenized.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_slots", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It makes its first engine now, which all the workers that are forked later then have."""
+        vars(self).update(state, _slots=[], _lock=threading.RLock())
+        self.encode(["a"])
+
     def _new(self) -> Any:
         return gigatoken.Tokenizer.from_json(self._json)
 

@@ -1,0 +1,1 @@
+"""Running a graph in a process of its own."""
