@@ -275,7 +275,7 @@ def test_the_next_shards_are_fetched_ahead_but_not_while_skipping(remote, monkey
     source.index.fetch(next(Indices(source)).origins)
     for _ in range(2000):
         time.sleep(0.01 * (len(shards()) < expected))
-    source.pieces.close(patient=True)
+    source.pieces.close()
     assert len(shards()) == expected
 
 

@@ -168,12 +168,11 @@ def test_a_subclass_of_slot_pack_has_the_same_rows_and_state(tmp_path, monkeypat
 
 def test_no_step_is_named_in_the_core():
     bases = {"Map", "Window", "Collate", "Declaration", "Reading", "Encoder"}
-    plumbing = {"Prefetch", "ToDevice", "Shuffle"}
     names = re.compile(rf"\b({'|'.join(name for name in nodes.__all__ if name[0].isupper())})\b")
     folders = "graphs/builder", "graphs/run", "graphs/state", "graphs/plan", "nodes/core"
     files = [file for folder in folders for file in (ROOT / folder).glob("*.py")]
     imported = [line for file in files for line in file.read_text().splitlines() if "import " in line]
-    assert {name for line in imported for name in names.findall(line)} - bases == plumbing
+    assert {name for line in imported for name in names.findall(line)} - bases == {"Shuffle"}
 
 
 def test_a_constructor_runs_only_for_a_node_of_the_graph():

@@ -7,7 +7,6 @@ import os
 import random
 import subprocess
 import sys
-import threading
 import weakref
 from contextlib import suppress
 from hashlib import sha1
@@ -25,7 +24,6 @@ from writers import write_arrow, write_bytes, write_mds, write_megatron, write_p
 from tokenloom import graphs
 from tokenloom.nodes.io.formats import json_members
 from tokenloom.nodes.io.read import lines as lines_module
-from tokenloom.nodes.io.read.mapped import kept_whole
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.tasks.focused import held
@@ -183,18 +181,12 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     assert not list((tmp_path / "small/shards").glob("*.draft"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
-def test_a_mapped_file_is_not_cut_in_the_middle_of_a_read(tmp_path):
+def test_a_mapped_file_that_is_cut_between_reads(tmp_path):
     source = source_of(path := write_arrow(tmp_path / "a.arrow", TEXTS))
-    file, cutter = source.files[0], threading.Thread(target=os.truncate, args=(path, 0))
-    assert source.index.fetch([(file, 1)]) == TEXTS[1:2]
-    with kept_whole(file):
-        cutter.start()
-        cutter.join(0.1)
-        assert path.stat().st_size == file.size
-    cutter.join()
+    assert source.index.fetch([(source.files[0], 1)]) == TEXTS[1:2]
+    os.truncate(path, 0)
     with pytest.raises(ReadError, match="changed during the run"):
-        source.index.fetch([(file, 1)])
+        source.index.fetch([(source.files[0], 1)])
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])

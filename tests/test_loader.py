@@ -1,12 +1,10 @@
-"""Epochs, errors and threads."""
+"""Epochs and errors."""
 
 import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -24,10 +22,6 @@ def make(tmp_path):
 
 def contents(batches):
     return [batch["input_ids"] for batch in batches]
-
-
-def our_threads():
-    return {thread for thread in threading.enumerate() if thread.name.startswith("tokenloom")}
 
 
 def test_each_iter_is_an_epoch_and_a_break_starts_the_next(make):
@@ -120,14 +114,12 @@ def test_an_error_reaches_the_caller_as_itself_and_stays(make, threads):
             raise OwnError("no", 2)
         return record
 
-    before = our_threads()
     loader = make(transform=transform, workers=threads, prefetch=threads, on_error="skip")
     batches = iter(loader)
     for attempt in (batches, batches, iter(loader)):
         with pytest.raises(OwnError, match=r"a\.jsonl, line 1\.") as caught:
             next(attempt)
     assert caught.traceback[-1].name == "transform"
-    assert our_threads() <= before
 
 
 def test_a_stop_iteration_in_a_function_is_no_end_of_data(make):
@@ -160,20 +152,6 @@ def test_skipped_records_are_counted_once_and_limited(tmp_path, caplog):
     assert 'line 30: the field "input_ids" is a string' in caplog.text
     with pytest.raises(RecordError, match="max_errors=2"):
         take(make(max_errors=2))
-
-
-def test_no_thread_outlives_close_or_the_loader(make):
-    before = our_threads()
-    loader = make(repeat=True, workers=2, device="cpu")
-    expected = take(make(repeat=True), 3)
-    batches = iter(loader)
-    next(batches)
-    assert our_threads() - before
-    loader.close()
-    assert our_threads() <= before
-    assert [plain(batch) for batch in islice(batches, 2)] == expected[1:]
-    del loader, batches
-    assert our_threads() <= before
 
 
 SCRIPT = """

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import re
 import threading
@@ -204,18 +205,18 @@ def test_where_relative_paths_start(tmp_path, monkeypatch):
     assert start("set/chats", media_root=".") == start({"a": {"data": "set/chats", "media_root": tmp_path}}) == "."
 
 
-def test_a_rank_loads_only_its_own_rows_and_in_the_workers(tmp_path):
-    seen = []
-
+def test_a_rank_loads_only_its_own_rows_and_in_the_workers_threads(tmp_path):
     def note(item):
-        seen.append((item, threading.current_thread().name))
+        with open(tmp_path / "seen", "a") as file:
+            file.write(f"{item} {os.getpid()} {threading.current_thread().name}\n")
 
     data = with_clips(tmp_path, 12)
     for other in {*range(12)} - {1, 4, 7, 10}:
         (tmp_path / f"{other}.npy").unlink()
     take(multimodal(data, modalities=[SOUND | {"preprocess": note}], tasks=["key"], rank=1, world_size=3, workers=2))
-    assert sorted(item for item, _ in seen) == ["1.wav", "10.wav", "4.wav", "7.wav"]
-    assert all("worker" in thread for _, thread in seen)
+    seen = [line.split() for line in (tmp_path / "seen").read_text().splitlines()]
+    assert sorted(item for item, _, _ in seen) == ["1.wav", "10.wav", "4.wav", "7.wav"]
+    assert all(int(process) != os.getpid() and "tokenloom" in thread for _, process, thread in seen)
 
 
 def test_resume_and_layouts(tmp_path):

@@ -85,7 +85,7 @@ def test_nodes_work_between_stock_nodes_and_under_the_stock_loader(path, encoder
 def test_workers_keep_order_and_state(path, encoder):
     pool = Pool(3)
     found = check_resume(lambda: InWorkers(chain(path, encoder, PACKERS["concat"])[7], pool, 4))
-    pool.close()
+    pool.shutdown()
     assert found == check_resume(lambda: chain(path, encoder, PACKERS["concat"])[7])
 
 
@@ -118,8 +118,7 @@ def test_a_graph_of_ones_own(path, encoder):
 
     forward = take(graphs.pretrain(path, tokenizer=encoder, batch_size=8, seq_len=32, repeat=False), 1)[0]
     assert check_resume(make, 8)[0]["input_ids"] == [row[::-1] for row in forward["input_ids"]]
-    assert [line.split()[0] for line in repr(make()).splitlines() if "InWorkers" not in line][:4] == [
-        "Prefetch",
+    assert [line.split()[0] for line in repr(make()).splitlines()][:3] == [
         "LabelPacked",
         "Reverse",
         "Batcher",

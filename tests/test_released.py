@@ -42,9 +42,9 @@ def run_of(maker, release, name):
     return digest_of(loader, CASES[name].steps)
 
 
-def resumes(maker, release, name, rank, threads=False):
+def resumes(maker, release, name, rank, **options):
     """Each of the two ranks tries one of the two states."""
-    resume, make = pinned(release, name)["resumes"][rank], maker(name, **{} if threads else NO_THREADS)
+    resume, make = pinned(release, name)["resumes"][rank], maker(name, **options or NO_THREADS)
     loader = make(rank=rank, world_size=RESUMED_ON, batch_size=GLOBAL_BATCH // RESUMED_ON)
     loader.load_state_dict(resume["state"])
     return digest_of(loader, STEPS_AFTER) == resume["batches"][rank]
@@ -69,7 +69,8 @@ def test_a_whole_run(maker, monkeypatch, release, name):
 def test_states_from_four_ranks_resume_on_two(maker, monkeypatch, caplog, release, name):
     keep_equal_sides(monkeypatch)
     assert resumes(maker, release, name, 0)
-    assert resumes(maker, release, name, 1, threads=True)
+    # A worker would not have the patch.
+    assert resumes(maker, release, name, 1, prefetch=0 if name.startswith("dpo") else 2)
     assert "goes back" not in caplog.text
 
 

@@ -75,7 +75,7 @@ class Shift(nodes.EachRow):
 
 def nodes_in(loader):
     names = [line.split()[0] for line in repr(loader).splitlines()]
-    return [name for name in reversed(names) if name not in ("InWorkers", "Prefetch", "Lane", "Cursor", "Mix")]
+    return [name for name in reversed(names) if name not in ("Worker", "Lane", "Cursor", "Mix")]
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"min_length": 9, "add_eos": False, "isolate": False}])
