@@ -22,7 +22,7 @@ from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.position import Position
 from tokenloom.tools import state as states
 
-NO_THREADS = {"workers": 0, "prefetch": 0}
+INLINE = {"prefetch": 0}
 PINNED = [*((1, name) for name in OF_BOTH_RELEASES), *((2, name) for name in CASES)]
 WRONG = {(1, "mlm"), (1, "mlm_text")}
 """Some of their rows had no target. test_upgrade.py follows such a run."""
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:With lanes=")
 
 def run_of(maker, release, name):
     """From the start, with the release's geometry and nothing else that a state would settle."""
-    loader = maker(name, **NO_THREADS)(batch_size=GLOBAL_BATCH)
+    loader = maker(name, **INLINE)(batch_size=GLOBAL_BATCH)
     saved = read_header(pinned(release, name)["resumes"][0]["state"])
     fingerprint = (saved if CASES[name].graph != "build" else read_header(loader.state_dict())).fingerprint
     for source in fingerprint.sources.values():
@@ -44,7 +44,7 @@ def run_of(maker, release, name):
 
 def resumes(maker, release, name, rank, **options):
     """Each of the two ranks tries one of the two states."""
-    resume, make = pinned(release, name)["resumes"][rank], maker(name, **options or NO_THREADS)
+    resume, make = pinned(release, name)["resumes"][rank], maker(name, **options or INLINE)
     loader = make(rank=rank, world_size=RESUMED_ON, batch_size=GLOBAL_BATCH // RESUMED_ON)
     loader.load_state_dict(resume["state"])
     return digest_of(loader, STEPS_AFTER) == resume["batches"][rank]
@@ -148,7 +148,7 @@ def holds(maker, release, name):
     ("release", "name"), [(2, "mix"), (1, "context_text_concat"), (2, "best_fit"), (1, "megatron"), (2, "context_flat")]
 )
 def test_states_keep_their_geometry_when_new_runs_get_another(maker, monkeypatch, release, name):
-    make = maker(name, batch_size=GLOBAL_BATCH, **NO_THREADS)
+    make = maker(name, batch_size=GLOBAL_BATCH, **INLINE)
     digest_of(loader := make(), 3)
     state = loader.state_dict()
     expected = after_resuming(make, state)

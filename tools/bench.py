@@ -19,11 +19,12 @@ def bench(
     """Runs a recipe's loader with nothing consuming it, for about one pass or `seconds`, then resumes it.
 
     It stops after one pass, since the tokenizer's cache would flatter a second. Tokens don't include padding. With
-    `stages` it runs once more, without threads, to find each node's share of the time.
+    `stages` it runs once more, inline, to find each node's share of the time.
     """
     from tokenloom.graphs import Loader
     from tokenloom.graphs.recipe import loader_of
-    from tokenloom.tools.benchmarks.measure import NO_THREADS, per_cpu_second, per_second, timed_pass, without_padding
+    from tokenloom.tools.benchmarks.measure import INLINE, per_cpu_second, per_second, timed_pass, without_padding
+    from tokenloom.tools.benchmarks.ours import started
     from tokenloom.tools.benchmarks.stages import seconds_by_node
 
     recipe = recipe_of(target, data, **options)
@@ -43,14 +44,14 @@ def bench(
             # A rank's lanes also make rows that other ranks keep.
             stats.update(loader.stats(), own_share=loader.layout.stride / loader.layout.world_size)
 
-    figures = timed_pass(lambda: one_pass(loader_of(recipe)))
+    figures = timed_pass(lambda: one_pass(started(loader_of(recipe))))
     figures["tokens"] = without_padding(figures, stats, stats["own_share"])
-    del figures["halfway_mib"]
+    del figures["halfway_mib"], figures["own_cpu_seconds"]
     with loader_of(recipe) as resumed:
-        started = time.perf_counter()
+        begun = time.perf_counter()
         resumed.load_state_dict(state)
         next(iter(resumed))
-        resume_seconds = time.perf_counter() - started
+        resume_seconds = time.perf_counter() - begun
     result = figures | {
         "tokens_per_second": per_second(figures),
         "tokens_per_cpu_second": per_cpu_second(figures),
@@ -60,7 +61,7 @@ def bench(
         "engine_reason": stats.get("engine_reason"),
     }
     if stages:
-        loader = loader_of(recipe | NO_THREADS)
+        loader = loader_of(recipe | INLINE)
         with seconds_by_node() as spent:
             deque(one_pass(loader), maxlen=0)
         result["stages"] = {
@@ -91,7 +92,7 @@ def command(
         ("building the loader, with its imports", f"{result['startup_seconds']:.2f} s"),
         ("first batch", f"{result['first_batch_seconds']:.2f} s"),
         ("first batch after a resume", f"{result['resume_seconds']:.2f} s"),
-        ("peak memory of the process", f"{result['peak_mib']:,.0f} MiB"),
+        ("peak memory, with the worker's", f"{result['peak_mib']:,.0f} MiB"),
     ]
     say_table(("figure", "measured"), lines)
     if result["engine"]:

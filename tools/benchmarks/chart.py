@@ -10,7 +10,7 @@ from tokenloom.tools.benchmarks.results import medians
 _PANELS = {
     "From raw .jsonl.zst": {
         "raw": "tokenloom",
-        "threads": "the same with its threads",
+        "worker": "the same in its worker",
         "floor": "floor: a bare loop",
         "zephon_fast": "Zephon with gigatoken",
         "zephon": "Zephon",

@@ -15,8 +15,8 @@ from unittest.mock import patch
 from tokenloom.nodes.core.node import Node
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.tokenize import Tokenize
-from tokenloom.tools.benchmarks.measure import NO_THREADS, Figures, cpu_seconds, timed_pass
-from tokenloom.tools.benchmarks.ours import import_tokenizers, pretrain, steps_in
+from tokenloom.tools.benchmarks.measure import INLINE, Figures, cpu_seconds, held_mib, timed_pass
+from tokenloom.tools.benchmarks.ours import import_tokenizers, pretrain, started, steps_in
 
 
 @contextmanager
@@ -25,9 +25,9 @@ def watching(owner: type, method: str, measure: Any) -> Iterator[list[float]]:
     original, seen = getattr(owner, method), []
 
     def watched(*arguments: Any) -> Any:
-        started = time.perf_counter()
+        begun = time.perf_counter()
         result = original(*arguments)
-        seen.append(measure(result, time.perf_counter() - started))
+        seen.append(measure(result, time.perf_counter() - begun))
         return result
 
     with patch.object(owner, method, watched):
@@ -42,16 +42,28 @@ def validation(data: str, tokenizer: str) -> Figures:
         watching(Node, "checked", lambda _, seconds: seconds) as items,
         watching(Tokenize, "_contents", lambda _, seconds: seconds) as records,
     ):
-        figures = timed_pass(lambda: pretrain(data, tokenizer=tokenizer, repeat=False, **NO_THREADS))
+        figures = timed_pass(lambda: pretrain(data, tokenizer=tokenizer, repeat=False, **INLINE))
     return {"share": sum(items + records) / figures["wall_seconds"]}
 
 
 def first_batch(data: str, tokenizer: str) -> Figures:
     """CPU time from making the loader, less its tokenizer, to the first batch."""
-    encoder, before = Encoder(tokenizer), cpu_seconds()
+    encoder = started(pretrain([{"text": "a"}], tokenizer=tokenizer, prefetch=1)).encoder
+    before = cpu_seconds()
     with pretrain(data, tokenizer=encoder) as loader:
         next(iter(loader))
         return {"first_batch_cpu_seconds": cpu_seconds() - before}
+
+
+def memory_held(data: str, tokenizer: str, steps: int, **options: Any) -> Figures:
+    """The most that all the processes hold together. It pauses before each look, so that the worker is fully ahead."""
+    held = []
+    with pretrain(data, tokenizer=tokenizer, **options) as loader:
+        for step, _ in enumerate(islice(loader, steps)):
+            if step % 256 == 0:
+                time.sleep(0.1)
+                held.append(held_mib())
+    return {"held_mib": max(held)}
 
 
 def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
@@ -69,7 +81,7 @@ def one_rank(data: str, tokenizer: str, steps: int, **place: Any) -> Figures:
         extra["state_bytes"] = len(json.dumps(loader.state_dict()))
 
     with watching(Encoder, "encode", lambda encoded, _: len(encoded[0])) as tokenized:
-        figures = timed_pass(lambda: batches(pretrain(mix, tokenizer=tokenizer, **place, **NO_THREADS)))
+        figures = timed_pass(lambda: batches(pretrain(mix, tokenizer=tokenizer, **place, **INLINE)))
     return figures | extra | {"repeated_work": sum(tokenized) / figures["tokens"]}
 
 
@@ -79,7 +91,7 @@ def resume_reads(data: str, tokenizer: str, tokens: str) -> Figures:
     The window is about a 300th of the corpus, so that 1% lies well past the first one, as it does in a real run.
     """
     window = os.path.getsize(tokens) // 256
-    make = partial(pretrain, data, tokenizer=Encoder(tokenizer), repeat=False, shuffle_window=window, **NO_THREADS)
+    make = partial(pretrain, data, tokenizer=Encoder(tokenizer), repeat=False, shuffle_window=window, **INLINE)
     read = {}
     with make() as loader:
         for percent in (1, 50, 99):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokenloom.tools.benchmarks.measure import NO_THREADS
+from tokenloom.tools.benchmarks.measure import INLINE
 
 
 class Job(NamedTuple):
@@ -68,18 +68,19 @@ _SAMPLE = _RAW | {"data": "{sample}"}
 _FAST = _RAW | {"on_engine": "gigatoken"}
 _WORDPIECE = {"data": "{part}", "tokenizer": "{wordpiece}"}
 _DEFAULTS = {"data": "{tenfold}"} | _TOKENIZER | _TOKENS
-_READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"} | NO_THREADS
+_READY = {"data": "{tokens}/ids.bin", "token_dtype": "uint16"} | INLINE
 _TENFOLD = _FAST | {"data": "{tenfold}"}
 _CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_context": 16, "context_size": 256}
 _CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
-_SFT = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"} | NO_THREADS
+_PACKED = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
+_SFT = _PACKED | INLINE
 _MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
 _TWO_WORKERS = {"workers": 2}
 _PASS = "ours:one_pass"
 
 JOBS = {
-    "raw": Job(_PASS, _FAST | NO_THREADS, "tokenloom, raw files"),
-    "threads": Job(_PASS, _FAST, "tokenloom, raw files, with its threads"),
+    "raw": Job(_PASS, _FAST | INLINE, "tokenloom, raw files"),
+    "worker": Job(_PASS, _FAST, "tokenloom, raw files, in its worker"),
     "floor": Job("floor:raw", _CORPUS | _TOKENIZER, "floor, raw files"),
     "datasets": Job("peers.datasets:stream", _SAMPLE, "datasets streaming"),
     "zephon": Job("peers.zephon:stream", _SAMPLE, "Zephon"),
@@ -97,6 +98,10 @@ JOBS = {
     "resumed": Job("ours:endless", _DEFAULTS | {"passes": 0, "state": "{state}"}),
     "small_files": Job("costs:first_batch", _RAW | {"data": "{small}"}),
     "loop": Job("stalls:training_loop", _RAW),
+    "loop_sft": Job("stalls:training_loop", _PACKED),
+    "loop_sft_of_8": Job("stalls:training_loop", _PACKED | {"rank": 0, "world_size": 8, "repeats": 3}),
+    "held_worker": Job("costs:memory_held", _RAW | {"steps": 5000}),
+    "held_inline": Job("costs:memory_held", _RAW | {"steps": 5000} | INLINE),
     "onefold": Job(_PASS, _TENFOLD | {"data": "{tenfold}/0"}, "tokenloom, new words", once=True),
     "tenfold": Job(_PASS, _TENFOLD, "tokenloom, new words, ten times the corpus", once=True),
     "reads_plain": Job("costs:resume_reads", _RAW | _TOKENS | {"data": "{plain}"}, ".jsonl", once=True),
@@ -105,7 +110,7 @@ JOBS = {
     "mosaic_context": Job("peers.mosaic:read", {"data": "{mds_windows}"}, "mosaicml-streaming, the same MDS"),
     "mosaic_workers": Job("peers.mosaic:read", {"data": "{mds_windows}"} | _TWO_WORKERS, "the same, two workers"),
     "focused": Job(
-        _PASS, _FAST | NO_THREADS | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"
+        _PASS, _FAST | INLINE | {"graph": "focused", "packing": "doc_aware_k4"}, "tokenloom focused, doc_aware_k4"
     ),
     "sft": Job(_PASS, _SFT | {"on_engine": "gigatoken"}, "tokenloom sft"),
     "sft_reference": Job(_PASS, _SFT | {"engine": "reference"}, "tokenloom sft, reference engine"),

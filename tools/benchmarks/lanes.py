@@ -18,7 +18,7 @@ from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.tools.benchmarks.costs import watching
 from tokenloom.tools.benchmarks.inputs import decompressed, files_of, texts_of
-from tokenloom.tools.benchmarks.measure import BATCH_SIZE, NO_THREADS, SEQ_LEN, Figures, peak_mib
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, INLINE, SEQ_LEN, Figures, peak_mib
 from tokenloom.tools.benchmarks.ours import pretrain, steps_in
 
 _SMALL_ID = 1 << 16
@@ -48,7 +48,7 @@ def tiny_source(corpus: str, tokenizer: str, tokens: str, weight: float) -> Figu
         tiny = Path(folder, "tiny.jsonl")
         tiny.write_bytes(_tiny(corpus))
         mix = {"large": {"data": corpus, "weight": 1 - weight}, "tiny": {"data": tiny, "weight": weight}}
-        with pretrain(mix, tokenizer=tokenizer, max_epochs=1e9) as loader:
+        with pretrain(mix, tokenizer=tokenizer, max_epochs=1e9, **INLINE) as loader:
             started = time.process_time()
             steps = sum(1 for _ in islice(loader, steps_in(tokens)))
             return {"tokens": steps * BATCH_SIZE * SEQ_LEN, "cpu_seconds": time.process_time() - started}
@@ -68,7 +68,7 @@ def among_ranks(
             path.write_bytes(_start_of(corpus, size, suffix) if size else _tiny(corpus))
             mix[str(size)] = {"data": path, "weight": 0.1}
         place: dict[str, Any] = {"lanes": world_size, "world_size": world_size, "rank": 1}
-        with pretrain(mix, tokenizer=tokenizer, max_epochs=1e12, **place, **NO_THREADS) as loader:
+        with pretrain(mix, tokenizer=tokenizer, max_epochs=1e12, **place, **INLINE) as loader:
             batches = iter(loader)
             while any(loader.stats()["sources"].get(str(size), {"epochs": 0})["epochs"] < 1.2 for size in sizes):
                 next(batches)
@@ -106,7 +106,7 @@ def memory(data: str, tokenizer: str, steps: int, weight: float | None = 1, **op
     encoder.encode(["A first call loads the engine."])
     before = peak_mib()
     mix = {folder.name: {"data": str(folder), "weight": weight} for folder in sorted(Path(data).iterdir())}
-    with pretrain(mix, tokenizer=encoder, **options) as loader:
+    with pretrain(mix, tokenizer=encoder, **options, **INLINE) as loader:
         neighbours = Counter(
             (one.file == other.file and abs(one.position - other.position) <= 64)
             for batch in islice(loader, steps)
@@ -124,7 +124,7 @@ def shared_files(corpus: str, tokenizer: str) -> Figures:
         Path(folder, "0.jsonl.zst").write_bytes(b"".join(file.read_bytes() for file in files_of(corpus)) * 12)
         for number in range(1, 4):
             os.link(Path(folder, "0.jsonl.zst"), Path(folder, f"{number}.jsonl.zst"))
-        loader = pretrain(folder, tokenizer=tokenizer, lanes=512, rank=0, world_size=512, **NO_THREADS)
+        loader = pretrain(folder, tokenizer=tokenizer, lanes=512, rank=0, world_size=512, **INLINE)
         planned = loader.plan()["sources"]["data"]["decompressed_per_byte"]
         with (
             watching(Decompress, "next", lambda chunk, _: len(chunk.data)) as made,

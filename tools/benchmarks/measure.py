@@ -1,31 +1,61 @@
 """The one stopwatch, for tokenloom and its peers alike. It needs only the standard library."""
 
 import math
+import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 SEQ_LEN, BATCH_SIZE = 2048, 8
-NO_THREADS: dict[str, Any] = {"workers": 0, "prefetch": 0}
+INLINE: dict[str, Any] = {"prefetch": 0}
 """Then nothing runs ahead, and all the work that is counted belongs to the batches that were taken."""
 
 Figures = dict[str, float]
 
 
+def _of_process(process: int, name: str) -> str:
+    """Empty once it has ended, and on other systems than Linux."""
+    try:
+        return Path(f"/proc/{process}/{name}").read_text()
+    except OSError:
+        return ""
+
+
+def _below(process: int) -> list[int]:
+    children = list(map(int, _of_process(process, f"task/{process}/children").split()))
+    return [one for child in children for one in (child, *_below(child))]
+
+
+def _mib(process: int, name: str, key: str) -> float:
+    return sum(map(int, re.findall(rf"^{key}:\s*(\d+) kB", _of_process(process, name), re.MULTILINE))) / 1024
+
+
 def cpu_seconds() -> float:
-    """Of all this process's threads, and of its children that have ended."""
+    """Of this process and of all below it, whether they still run or not."""
     import resource  # Only Unix has it, and every command imports this module.
 
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+    while True:
+        below = _below(os.getpid())
+        ticks = [tick for one in below for tick in _of_process(one, "stat").rpartition(")")[2].split()[11:15]]
+        usages = list(map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)))
+        if below == _below(os.getpid()):  # Otherwise one's time may just have passed to its parent.
+            return sum(one.ru_utime + one.ru_stime for one in usages) + sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def peak_mib() -> float:
+    """Of this process, and of the largest that runs below it. A worker's includes what it shares with its server."""
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    return peak + max((_mib(one, "status", "VmHWM") for one in _below(os.getpid())), default=0)
+
+
+def held_mib() -> float:
+    """By this process and all below it now, with each shared page counted once. It takes milliseconds."""
+    return sum(_mib(one, "smaps_rollup", "Pss") for one in (os.getpid(), *_below(os.getpid())))
 
 
 def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
@@ -35,12 +65,12 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
     """
     begun = time.perf_counter()
     batches = make()
-    started, cpu = time.perf_counter(), cpu_seconds()
+    started, cpu, own = time.perf_counter(), cpu_seconds(), time.process_time()
     rows, tokens, first, peaks = 0, 0, math.nan, []
     for step, batch in enumerate(batches):
         if not step:
             first = time.perf_counter() - started
-        if step % 64 == 0:
+        if step % 256 == 0:
             peaks.append(peak_mib())
         ids = batch.get("input_ids", batch.get("input_tokens")) if isinstance(batch, Mapping) else batch
         rows, tokens = rows + len(ids), tokens + math.prod(ids.shape)
@@ -51,9 +81,10 @@ def timed_pass(make: Callable[[], Iterable[Any]]) -> Figures:
         "tokens": tokens,
         "wall_seconds": time.perf_counter() - started,
         "cpu_seconds": cpu_seconds() - cpu,
+        "own_cpu_seconds": time.process_time() - own,
         "startup_seconds": started - begun,
         "first_batch_seconds": first,
-        "peak_mib": peak_mib(),
+        "peak_mib": max(peak_mib(), *peaks),
         "halfway_mib": peaks[len(peaks) // 2],
     }
 

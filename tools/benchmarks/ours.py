@@ -20,6 +20,13 @@ def import_tokenizers() -> None:
     import_module("awkward")  # gigatoken's first call does.
 
 
+def started(loader: graphs.Loader) -> graphs.Loader:
+    """Once the workers' server has made its imports and loaded the tokenizer, as it does while a model loads."""
+    if repr(loader).startswith("Worker"):
+        next(iter(graphs.pretrain([{"input_ids": [1, 2]}], seq_len=2, batch_size=1, repeat=False, prefetch=1)))
+    return loader
+
+
 def steps_in(tokens: str) -> int:
     return os.path.getsize(tokens) // (2 * BATCH_SIZE * SEQ_LEN)
 
@@ -33,7 +40,7 @@ def one_pass(data: str, graph: str = "pretrain", on_engine: str | None = None, *
     def make() -> graphs.Loader:
         sizes = {"seq_len": SEQ_LEN, "batch_size": BATCH_SIZE, "repeat": False}
         made.append(getattr(graphs, graph)(data, **sizes | options))
-        return made[0]
+        return started(made[0])
 
     figures, stats = timed_pass(make), made[0].stats()
     if on_engine not in (None, stats.get("engine")):
@@ -47,7 +54,7 @@ def endless(data: str, tokenizer: str, tokens: str, passes: int = 1, state: str 
     import_tokenizers()
 
     def make() -> Any:
-        loader = pretrain(data, tokenizer=tokenizer)
+        loader = started(pretrain(data, tokenizer=tokenizer))
         if state:
             loader.load_state_dict(json.loads(Path(state).read_text()))
         return islice(loader, passes * steps_in(tokens) or 1)

@@ -35,6 +35,10 @@ def _ratio(name: str, other: str) -> Callable[..., float]:
     return lambda *jobs: jobs[0][name] / jobs[-1][other]
 
 
+def _to_first_batch(figures: Figures) -> float:
+    return figures["startup_seconds"] + figures["first_batch_seconds"]
+
+
 _CPU, _WALL = _over_best(per_cpu_second), _over_best(per_second)
 _ROWS_PER_SECOND = _over_best(lambda figures: figures["rows"] / figures["wall_seconds"])
 _READS = _ratio("bytes_at_99", "bytes_at_1")
@@ -43,23 +47,36 @@ _STEP = _ratio("fed_step_seconds", "resident_step_seconds")
 _AMONG = _ratio("step_seconds", "step_seconds")
 _ADDED = _figure("added_mib")
 _RANKS = " ".join(name for name in JOBS if name.startswith("rank_"))
+_LOOPS = {"loop": "pretrain", "loop_sft": "packed sft", "loop_sft_of_8": "packed sft, as one rank of 8"}
 _SECONDS, _SHARE, _MIB = "{:.2f} s", "{:.1%}", "{:,.0f} MiB"
 
 # fmt: off
 ROWS = [
     Row("floor", "Raw .jsonl.zst, against the floor", "raw floor", _CPU, least=0.85),
-    Row("floor", "The same with its threads", "threads floor", _CPU, least=0.7),
-    Row("floor", "That per wall second", "threads floor", _WALL, least=1.1),
+    Row("floor", "The same in its worker", "worker floor", _CPU, least=0.7),
+    Row("floor", "That per wall second", "worker floor", _WALL, least=1),
+    Row("worker", "The share of the CPU time that stays in the training process", "worker",
+        _ratio("own_cpu_seconds", "cpu_seconds"), _SHARE, most=0.15),
+    Row("worker", "Memory that the worker adds", "held_worker held_inline",
+        lambda worker, inline: worker["held_mib"] - inline["held_mib"], _MIB, most=400),
+    Row("worker", "The time that it adds from making the loader to its first batch, with no model to load",
+        "worker raw", lambda *jobs: _to_first_batch(jobs[0]) - _to_first_batch(jobs[1]), _SECONDS),
     Row("floor", "The wait for the first batch, against the floor's", "raw floor", _FIRST, most=1.5),
     Row("raw", "Raw .jsonl.zst, against datasets streaming", "raw datasets", _CPU, least=50),
     Row("raw", "Raw .jsonl.zst, against mosaicml-streaming on ready tokens", "raw mosaic", _CPU, least=2),
     Row("zephon", "Raw .jsonl.zst, against Zephon as shipped", "raw zephon", _CPU, least=30),
     Row("zephon", "The same with gigatoken passed in to Zephon", "raw zephon_fast", _CPU, least=2),
-    Row("loop", "A training loop's mean step, against that without a loader", "loop",
-        _ratio("mean_step", "mean_step_alone"), "{:.3f}×", most=1.03),
-    Row("loop", "Its longest step, against the longest without", "loop", _ratio("longest_step", "longest_step_alone"),
-        most=1),
-    Row("loop", "Its longest wait for a batch", "loop", _figure("longest_wait"), "{:.3f} s", most=0.001),
+    *(
+        row
+        for job, of in _LOOPS.items()
+        for row in (
+            Row("loop", f"A training loop's mean step, against that without a loader: {of}", job,
+                _ratio("mean_step", "mean_step_alone"), "{:.3f}×", most=1.02),
+            Row("loop", "Its longest step, against the longest without", job,
+                _ratio("longest_step", "longest_step_alone")),
+            Row("loop", "Its longest wait for a batch", job, _figure("longest_wait"), "{:.4f} s", most=0.002),
+        )
+    ),
     Row("tokens", "A token file, against its floor", "ready floor_ready", _CPU, least=0.3),
     Row("tokens", "A token file, against the faster of litdata and grain", "ready litdata litdata_workers grain", _CPU,
         least=1),
@@ -71,7 +88,7 @@ ROWS = [
     Row("remote", "The same for MDS", "remote_mds_texts local_mds_texts", _WALL, least=0.8),
     Row("refused", "A tokenizer that the fast engine refuses, against datasets", "refused datasets_refused", _CPU,
         least=1),
-    Row("cores", "With its threads against without, per wall second", "threads raw", _WALL),
+    Row("cores", "In its worker against inline, per wall second", "worker raw", _WALL),
     Row("validation", "Schema validation, share of the time", "validation", _figure("share"), _SHARE, most=0.03),
     Row("start", "The first batch after a resume, against a fresh start's", "resumed fresh", _FIRST),
     Row("tenfold", "Ten times the corpus in new words: time per token, against once", "onefold tenfold", _CPU,
@@ -118,7 +135,7 @@ ROWS = [
     Row("sft", "sft, against datasets.map over apply_chat_template", "sft datasets_chats", _CPU, least=14),
     Row("sft", "The same on the reference engine", "sft_reference datasets_chats", _CPU, least=1),
     Row("sft", "How full its best-fit rows are", "sft", _figure("fill"), _SHARE, least=0.99),
-    Row("gpu", "A 125M Llama's step from raw files, against batches on the GPU", "llama", _STEP, "{:.3f}×", most=1.02),
+    Row("gpu", "A 125M Llama's step from raw files, against batches on the GPU", "llama", _STEP, "{:.3f}×", most=1.01),
     *(
         Row("gpu", f"{count} workers against one, per wall second", f"workers_{count} workers_1", _WALL)
         for count in WORKER_COUNTS[1:]

@@ -1,30 +1,37 @@
-"""What a training loop would feel of the loader's threads, with small torch calls in place of a GPU's launches."""
+"""What a training loop would feel of the loader, with small torch calls in place of a GPU's launches."""
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import partial
 from itertools import islice, repeat
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from tokenloom import graphs
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.tools.benchmarks.costs import watching
-from tokenloom.tools.benchmarks.measure import NO_THREADS, Figures
-from tokenloom.tools.benchmarks.ours import pretrain
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, INLINE, SEQ_LEN, Figures
+from tokenloom.tools.benchmarks.ours import started
 
 
-def training_loop(data: str, tokenizer: str, steps: int = 400, step_seconds: float = 0.05, **options: Any) -> Figures:
+def training_loop(
+    data: str, tokenizer: str, steps: int = 400, step_seconds: float = 0.05, graph: str = "pretrain", **options: Any
+) -> Figures:
     """The steps with the loader lie between two halves of as many without it, so that a drift falls on both."""
-    state, calls = _before_a_refill(data, tokenizer, steps // 4, options), _calls_in(step_seconds)
-    alone, _ = _timed(repeat(None, steps // 2), calls)
-    with pretrain(data, tokenizer=tokenizer, **options) as loader:
-        loader.load_state_dict(state)
+    make = partial(getattr(graphs, graph), data, tokenizer=tokenizer, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
+    state = _before_a_refill(make(**INLINE), steps // 4) if graph == "pretrain" else None
+    with started(make()) as loader:
+        calls = _calls_in(step_seconds)
+        alone, _ = _timed(repeat(None, steps // 2), calls)
+        if state:
+            loader.load_state_dict(state)
         batches = iter(loader)
         next(batches)
-        with watching(Shuffle, "cut", lambda *_: 1) as refills:
-            fed, waits = _timed(islice(batches, steps), calls)
+        _timed([None], calls)  # The first batch's own step.
+        fed, waits = _timed(islice(batches, steps), calls)
     alone += _timed(repeat(None, steps // 2), calls)[0]
     return {
         "mean_step": fmean(fed),
@@ -32,13 +39,12 @@ def training_loop(data: str, tokenizer: str, steps: int = 400, step_seconds: flo
         "longest_step": max(fed),
         "longest_step_alone": max(alone),
         "longest_wait": max(waits),
-        "refills": len(refills),
     }
 
 
-def _before_a_refill(data: str, tokenizer: str, steps: int, options: dict[str, Any]) -> dict[str, str]:
+def _before_a_refill(loader: graphs.Loader, steps: int) -> dict[str, str]:
     """The state from so many steps before the first lane fills its window again."""
-    with pretrain(data, tokenizer=tokenizer, **options | NO_THREADS) as loader:
+    with loader:
         batches = iter(loader)
         next(batches)
         states = deque([loader.state_dict()], steps + 1)
@@ -53,14 +59,14 @@ def _calls_in(seconds: float) -> int:
     return max(1, round(1000 * seconds / min(_timed(repeat(None, 20), 1000)[0])))
 
 
-def _timed(batches: Iterator[Any], calls: int) -> tuple[list[float], list[float]]:
+def _timed(batches: Iterable[Any], calls: int) -> tuple[list[float], list[float]]:
     """Each step's seconds, and those of them that it waited for its batch."""
     values, steps, waits = torch.ones(16), [], []
-    started = time.perf_counter()
+    begun = time.perf_counter()
     for _batch in batches:
-        waits.append(time.perf_counter() - started)
+        waits.append(time.perf_counter() - begun)
         for _ in range(calls):
             values = values * 1.0
-        steps.append(time.perf_counter() - started)
-        started += steps[-1]
+        steps.append(time.perf_counter() - begun)
+        begun += steps[-1]
     return steps, waits

@@ -3,16 +3,23 @@
 import ctypes
 import pickle
 from collections.abc import Callable
+from dataclasses import fields
 from io import BytesIO
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from tokenloom.graphs.run.worker.channel import Message
+from tokenloom.graphs.run.worker.channel import Kind, Message
 from tokenloom.graphs.run.worker.errors import reduce_error
+from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.lazy import Lazy
+
+# Pickle's own ways with these are slow.
+_NAMES = {dtype: name for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+_FIELDS = attrgetter(*(one.name for one in fields(BatchInfo)))
 
 
 class Packer:
@@ -22,11 +29,11 @@ class Packer:
         self._known, self._numbers = known, {id(value): number for number, value in enumerate(known)}
         self._shared: dict[type, Any] = {}
 
-    def pack(self, kind: int, value: Any, *, is_item: bool = False) -> Message:
+    def pack(self, kind: Kind, value: Any) -> Message:
         """Items come from one thread. Other values share nothing with them."""
         stream = BytesIO()
         pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
-        pickler.packer, pickler.tensors = self, [] if is_item else None
+        pickler.packer, pickler.tensors = self, [] if kind is Kind.ITEM else None
         pickler.dump(value)
         return Message(kind, stream.getvalue(), pickler.tensors or ())
 
@@ -39,7 +46,7 @@ class Packer:
     def reduce_lazy(self, value: Lazy[Any]) -> Any:
         kind, (work_out, *arguments) = type(value), value.parts()
         is_new, self._shared[kind] = self._shared.get(kind) is not work_out, work_out
-        return Unpacker.lazy, (kind, self.pack(0, work_out).pickled if is_new else None, *arguments)
+        return Unpacker.lazy, (kind, self.pack(Kind.EVENT, work_out).pickled if is_new else None, *arguments)
 
 
 class _Pickler(pickle.Pickler):
@@ -47,13 +54,16 @@ class _Pickler(pickle.Pickler):
     tensors: list[torch.Tensor] | None
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, (type, FunctionType, DataFile)):
+        kind = type(value)
+        if kind is FunctionType or kind is DataFile or isinstance(value, type):
             return self.packer.reduce_known(value)
         if self.tensors is not None:
-            if type(value) is torch.Tensor and value.is_cpu and _is_plain(value):
+            if kind is torch.Tensor and value.is_cpu and _is_plain(value):
                 self.tensors.append(value.contiguous())
-                return Unpacker.tensor, (value.dtype, *value.shape)
-            if Lazy in type(value).__bases__:
+                return Unpacker.tensor, (_NAMES[value.dtype], *value.shape)
+            if kind is BatchInfo:
+                return BatchInfo, _FIELDS(value)
+            if Lazy in kind.__bases__:
                 return self.packer.reduce_lazy(value)
         return reduce_error(value) if isinstance(value, BaseException) else NotImplemented
 
@@ -84,9 +94,9 @@ class Unpacker:
         self._known[number].unit = unit
         return self._known[number]
 
-    def tensor(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    def tensor(self, dtype: str, *shape: int) -> torch.Tensor:
         """A copy, which the user may keep or change."""
-        tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=self._pinned)
         ctypes.memmove(tensor.data_ptr(), self._address, size := tensor.nbytes)
         self._address += size
         return tensor

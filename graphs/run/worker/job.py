@@ -25,6 +25,8 @@ from tokenloom.graphs.run.worker.inward import Packer
 from tokenloom.graphs.run.worker.outward import unpack
 from tokenloom.nodes.core.ledger import Policy
 from tokenloom.nodes.core.workers import Pool
+from tokenloom.nodes.io.formats import FORMATS
+from tokenloom.nodes.io.formats.base import Format
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.geometry import Geometry
@@ -45,13 +47,14 @@ class Surroundings(NamedTuple):
     log_levels: dict[str, int]
     default_dtype: torch.dtype
     recursion_limit: int
+    formats: dict[str, Format]
     seed: int
 
     @staticmethod
     def here(seed: int) -> "Surroundings":
         loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
         levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger) and one.level}
-        settings = torch.get_default_dtype(), sys.getrecursionlimit(), seed
+        settings = torch.get_default_dtype(), sys.getrecursionlimit(), FORMATS, seed
         return Surroundings(os.getcwd(), dict(os.environ), os.sched_getaffinity(0), levels, *settings)
 
     def enter(self) -> None:
@@ -65,6 +68,7 @@ class Surroundings(NamedTuple):
         torch.set_default_dtype(self.default_dtype)
         torch.set_num_threads(1)
         sys.setrecursionlimit(self.recursion_limit)
+        FORMATS.update(self.formats)
         # Otherwise every worker would draw the same numbers as the last.
         for seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
             seed(self.seed % (1 << 32))
@@ -161,7 +165,7 @@ def work(encoder: Any, job_file: int, *channel: int) -> None:
 
     def send(kind: Kind, value: Any) -> None:
         try:
-            message = packer.pack(kind, value, is_item=kind == Kind.ITEM)
+            message = packer.pack(kind, value)
         except Exception as error:
             give_up(error)
         outbox.send(message)
