@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import tempfile
+import time
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -58,3 +59,33 @@ def _rank(environment, result, function, arguments):
     os.environ.update(environment, RANK=result.name, LOCAL_RANK=result.name)
     torch.set_num_threads(1)
     result.write_bytes(pickle.dumps(function(*arguments)))
+
+
+def _about(process):
+    """Its state and its parent."""
+    try:
+        state, parent = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", 0
+    return state, int(parent)
+
+
+def is_alive(process):
+    return _about(process)[0] != "Z"
+
+
+def workers():
+    """This process's."""
+    from tokenloom.graphs.run.worker import launch
+
+    server = launch._server and launch._server._process.pid
+    return [
+        one for one in map(int, filter(str.isdigit, os.listdir("/proc"))) if _about(one)[1] == server and is_alive(one)
+    ]
+
+
+def wait_until(is_so):
+    deadline = time.monotonic() + 60
+    while not is_so():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -49,7 +49,7 @@ class Loader(Generic[BatchT]):
     `state_dict()` may be called at any instant, from a signal handler or from another thread too.
     """
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, assembly: Assembly, like: Producer | None = None) -> None:
         self.blueprint, self.encoder, chains = assembly.blueprint, assembly.blueprint.encoder, assembly.chains
         self.options, self.finite = chains.options, chains.epochs.finite
         self.convert: Callable[[Batch], Any] | None = None
@@ -58,7 +58,7 @@ class Loader(Generic[BatchT]):
         self._checked: Assembly | None = None
         self._waits = self._waited = self._longest_wait = 0.0
         self._is_busy = self._is_closing = False
-        self._producer = Producer(assembly)
+        self._producer = Producer(assembly, like)
         self._running: _Running | None = None
 
     @property
@@ -126,7 +126,7 @@ class Loader(Generic[BatchT]):
     def first_batches(self) -> Iterator[BatchT]:
         """For a trial, so the user's function hears of a bad record only when the run comes to it."""
         on_error = (lambda error: None) if callable(self.options.on_error) else self.options.on_error
-        with self.twin(prefetch=0, device=None, skip_steps=(), on_error=on_error) as twin:
+        with self.twin(prefetch=0, workers=0, device=None, skip_steps=(), on_error=on_error) as twin:
             yield from twin
 
     def rewind(self) -> None:
@@ -175,7 +175,10 @@ class Loader(Generic[BatchT]):
                     raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
                 self._at = self._take(steps_of, self._at)[1]._replace(phase="loaded")
         finally:
-            self._running, self._is_busy = None, False  # Before any call, at which Ctrl-C could arrive.
+            # No call comes first, at which Ctrl-C could arrive and leave these steps to pass for batches.
+            running, self._running, self._is_busy = self._running, None, False
+            if running:
+                running.items.close()
             self.close()
 
     def stats(self) -> dict[str, Any]:
@@ -235,7 +238,7 @@ class Loader(Generic[BatchT]):
         )
 
     def _like_this(self, assembly: Assembly) -> "Loader[BatchT]":
-        other = Loader[BatchT](assembly)
+        other = Loader[BatchT](assembly, self._producer)
         other.convert = self.convert
         return other
 

@@ -33,13 +33,13 @@ _END: Any = object()
 class Producer:
     """Nothing that it starts need survive an interruption: the loader drops that, and asks again from its position."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        options = assembly.blueprint.options
-        self._policy, self._launcher = assembly.chains.policy, None
-        self._copier = Copier(options.device)
+    def __init__(self, assembly: Assembly, like: "Producer | None" = None) -> None:
+        """`like` is that of a loader with the same encoder."""
+        self._policy, self._copier = assembly.chains.policy, Copier(assembly.blueprint.options.device)
+        self._launcher: Launcher | None = None
         if _wants_a_worker(assembly):
             try:
-                self._launcher = Launcher(assembly.blueprint.encoder)
+                self._launcher = (like and like._launcher) or Launcher(assembly.blueprint.encoder)
             except Unfit as reason:
                 self._tell(reason)
 
@@ -59,6 +59,10 @@ class Producer:
                 return
             except Unfit as reason:
                 self._tell(reason)
+        elif (options := assembly.blueprint.options).workers and options.prefetch == 0:
+            self._policy.tell(
+                "workers", f"workers={options.workers} has no effect with prefetch=0, which uses no worker."
+            )
         yield from copier.ahead(_batches(assembly, position, budget), lambda: False)
 
     def count(self, assembly: Assembly, epoch: int) -> int:

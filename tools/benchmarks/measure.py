@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 SEQ_LEN, BATCH_SIZE = 2048, 8
-INLINE: dict[str, Any] = {"prefetch": 0}
+INLINE: dict[str, Any] = {"prefetch": 0, "workers": 0}
 """Then nothing runs ahead, and all the work that is counted belongs to the batches that were taken."""
 
 Figures = dict[str, float]

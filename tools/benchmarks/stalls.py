@@ -67,6 +67,8 @@ def _timed(batches: Iterable[Any], calls: int) -> tuple[list[float], list[float]
         waits.append(time.perf_counter() - begun)
         for _ in range(calls):
             values = values * 1.0
+        # glibc puts off the work of small frees until a larger allocation, which would otherwise be the loader's.
+        bytearray(8192)
         steps.append(time.perf_counter() - begun)
         begun += steps[-1]
     return steps, waits

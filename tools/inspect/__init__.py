@@ -39,13 +39,13 @@ def inspect(
     recipe, state = recipe_of(target, data, **options), state or own_start(target)
     if "batch_size" not in recipe and (step or state):
         raise OptionError("Which rows a step holds depends on the run's batch size. Pass it, and its world size.")
-    first = loader_to_view(recipe, prefetch=0)
+    first = loader_to_view(recipe, prefetch=0, workers=0)
     view = View(recipe.get("graph") or recipe["preset"], repr(first).split("\n"), [], [])
     recipe["tokenizer"] = first.encoder
     ranks = [first.layout.rank] if "rank" in recipe else range(first.layout.world_size)
     with without_loss_notices(), progress("steps") as advance:
         for rank in ranks:
-            with loader_to_view(recipe, rank=rank, prefetch=0) as loader:
+            with loader_to_view(recipe, rank=rank, prefetch=0, workers=0) as loader:
                 speller = Speller(loader, span_tokens)
                 view.batches += [BatchView.of(b, rank, speller) for b in replay(loader, state, step, batches, advance)]
     view.batches.sort(key=lambda batch: batch.step)

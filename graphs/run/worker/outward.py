@@ -1,6 +1,7 @@
 """Pickling what a worker needs, so that it means there what it means here."""
 
 import json
+import marshal
 import os
 import pickle
 import sys
@@ -8,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -77,6 +78,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if value is self._encoder:
             return _the_encoder, ()
+        if isinstance(value, CodeType):  # cloudpickle may leave out its file, which a traceback shows.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Options):
             on_error = value.on_error if isinstance(value.on_error, str) else "skip"
             return rebuilt(value, tokenizer=None, mesh=None, device=None, on_error=on_error)

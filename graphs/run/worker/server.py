@@ -3,6 +3,7 @@
 It makes the slow imports and loads the tokenizers, once. It runs no graph, so it has no threads that a fork would lose.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -14,7 +15,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 _MOST_ENCODERS, _MOST_FILES = 2, 8
-_SET_PARENT_DEATH_SIGNAL = 1
+_LIBC, _SET_PARENT_DEATH_SIGNAL = ctypes.CDLL(None), 1
 
 
 def serve(requests: socket.socket) -> None:
@@ -42,6 +43,8 @@ def serve(requests: socket.socket) -> None:
                 encoders[name] = encoders.pop(name) if name in encoders else load_encoder(files[0])
                 encoders = dict(list(encoders.items())[-_MOST_ENCODERS:])
                 os.close(files.pop(0))
+                if hasattr(_LIBC, "malloc_trim"):
+                    _LIBC.malloc_trim(0)  # Loading a tokenizer leaves tens of megabytes in holes.
                 if files:
                     lifeline, *own = files
                     others = [requests.fileno(), lifeline, *workers]
@@ -64,12 +67,10 @@ def _fork(work: Callable[[], None], others_files: list[int]) -> int:
 
 
 def _as_worker(work: Callable[[], None], others_files: list[int], server: int) -> NoReturn:
-    import ctypes
-
     try:
         for file in others_files:
             os.close(file)
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         if os.getppid() == server:
             work()
     except BrokenPipeError:
