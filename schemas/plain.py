@@ -24,3 +24,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: plain(inner) for name, inner in value.items()}
     return [plain(inner) for inner in value] if isinstance(value, list | tuple | Origins | Rows) else value
+
+
+def differ(one: Any, other: Any) -> bool:
+    """Objects that may have no equality of their own pass as equal, and so does NaN."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() != other.keys() or any(differ(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) != len(other) or (repr(one) != repr(other) and any(map(differ, one, other)))
+    if isinstance(one, str | bytes | int | float | None):
+        return repr(one) != repr(other)
+    return type(one) is not type(other)

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import string
 import subprocess
 import sys
 import threading
@@ -243,7 +244,9 @@ def test_warnings_and_logs_arrive_with_their_batch_and_meet_this_processs_filter
 
 
 def test_a_function_sees_what_the_program_has_set(make, tmp_path, monkeypatch):
-    (tmp_path / "own_settings.py").write_text("LIMIT = 0\ndef limit():\n    return LIMIT\n")
+    (tmp_path / "own_settings.py").write_text(
+        "import functools\nLIMIT = 0\n@functools.cache\ndef limit():\n    return LIMIT\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     import own_settings
 
@@ -284,13 +287,17 @@ def test_a_position_in_a_file_has_the_unit_that_the_worker_found(tmp_path):
         assert take(make(prefetch=1)) == take(make())
 
 
-@pytest.mark.parametrize("case", ["function", "batch", "error", "size", "memory", "template"])
+@pytest.mark.parametrize("case", ["function", "batch", "error", "size", "memory", "template", "import", "setting"])
 def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, monkeypatch, case):
     def lock_in_error(batch):
         if batch.info.step == 3:
             raise KeyError(type("Locked", (), {"__repr__": lambda _: "lock", "lock": threading.Lock()})())
         return {}
 
+    def importing(batch):
+        return {"words": __import__("helpers").WORDS if batch.info.step == 3 else []}
+
+    monkeypatch.setattr(string, "digits", "01")
     lock, own = threading.Lock(), tokenizer.__wrapped__()
     monkeypatch.setattr(outward, "MOST_BYTES", 200_000)
     fsspec.filesystem("memory").pipe("/worker/a.jsonl", path.read_bytes())
@@ -302,6 +309,11 @@ def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, mo
         "error": (partial(make, steps=[changing(lock_in_error)]), "Locked"),
         "size": (partial(graphs.pretrain, unique_documents(9000), **other), "data in memory"),
         "memory": (partial(graphs.pretrain, "memory://worker/a.jsonl", **other), "memory://"),
+        "import": (partial(make, steps=[changing(importing)]), "imports your module helpers"),
+        "setting": (
+            partial(make, filter=lambda record: len(record["input_ids"]) > len(string.digits)),
+            "other records",
+        ),
         "template": (partial(graphs.sft, chats, tokenizer=own, **other), "has changed"),
     }[case]
     loaders = [make(prefetch=depth, repeat=False, holdout=1) for depth in (2, 0)]

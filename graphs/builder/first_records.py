@@ -18,6 +18,7 @@ from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.errors import ReadError
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.items import Places, RawRecords
+from tokenloom.schemas.plain import plain
 
 _RECORDS, _MOST_BLOCKS, _MOST_PARTS = 64, 8, 32
 _OF_IDS = {"megatron", "bin", "npy"}
@@ -31,6 +32,15 @@ def check_first_records(blueprint: Blueprint, chains: Chains) -> None:
             for node in reversed(list(upstream(chains.rows_of(source)))):
                 if isinstance(node, Stage):
                     node.check_first(first)
+
+
+def changed_by_own_code(chains: Chains) -> dict[str, Any]:
+    """The first records of each source that the user's code filters or changes, as that leaves them."""
+    return {
+        name: plain([record for record, _ in _FirstRecords(name, (), chains).answers(lambda record: record)])
+        for name, own in ((name, source.options) for name, source in chains.sources.items())
+        if own.filter or own.transform or {*chains.options.steps} & {*chains.routes[name].on_records}
+    }
 
 
 @dataclass

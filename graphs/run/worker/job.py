@@ -19,6 +19,7 @@ from pydantic import JsonValue
 
 from tokenloom.graphs.builder.assembly import Assembly, Host, assemble
 from tokenloom.graphs.builder.blueprint import Blueprint
+from tokenloom.graphs.builder.first_records import changed_by_own_code
 from tokenloom.graphs.builder.ranks import worker_count
 from tokenloom.graphs.run.worker.channel import Kind, Outbox
 from tokenloom.graphs.run.worker.inward import Packer
@@ -30,6 +31,7 @@ from tokenloom.nodes.io.formats.base import Format
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.schemas.errors import DataError
 from tokenloom.schemas.geometry import Geometry
+from tokenloom.schemas.plain import differ
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
 Work = Callable[[Assembly], Iterable[Any]]
@@ -83,6 +85,7 @@ class Job:
     known: Mapping[str, SourcePrint]
     kept: Mapping[str, JsonValue]
     fingerprint: Fingerprint
+    first_records: dict[str, Any]
     may_pass: tuple[type[DataError], ...]
     made_in: str
     """The folder at which the loader's relative paths start."""
@@ -102,6 +105,7 @@ class Job:
             assembly.fingerprint_of_run(with_cuts=True).sources,
             assembly.kept.known,
             assembly.fingerprint,
+            changed_by_own_code(chains),
             chains.policy.may_pass,
             made_in,
             Surroundings.here(seed),
@@ -119,6 +123,8 @@ class Job:
             raise ValueError("a step, or a file that it reads, has changed since the loader was made")
         assembly = assembly.following(self.known, self.kept)
         os.chdir(self.surroundings.folder)
+        if differ(changed_by_own_code(assembly.chains), self.first_records):
+            raise ValueError("a function gives other records there: it may use hash(), or a package's settings")
         return assembly
 
 
@@ -183,7 +189,7 @@ def work(encoder: Any, job_file: int, *channel: int) -> None:
         if isinstance(encoder, Exception):
             raise encoder
         invalidate_caches()
-        job, known = unpack(job_file, encoder)
+        job, known = unpack(job_file, encoder, give_up)
         os.close(job_file)
         assembly = job.assembled(report)
     except BaseException as error:

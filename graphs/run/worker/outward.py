@@ -5,11 +5,10 @@ import marshal
 import os
 import pickle
 import sys
-import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
+from functools import lru_cache
 from io import BytesIO
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -18,15 +17,14 @@ from fsspec import AbstractFileSystem
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
+from tokenloom.graphs.run.worker.own_code import ImportWatch, by_value, own_modules
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import MIB, Options
 from tokenloom.schemas.options.parsing import rebuilt
 
 MOST_BYTES = 256 * MIB
-_LIBRARIES = {"tokenloom", "datasets", "fsspec", "gcsfs", "huggingface_hub", "numpy", "PIL", "pyarrow", "pydantic"}
-_LIBRARIES |= {"cloudpickle", "s3fs", "tokenizers", "torch", "torchdata", "torchvision", "transformers"}
-"""They are not the user's own code, even where they are installed from a clone."""
+_CACHED = type(lru_cache(abs))
 
 
 def pack(value: Any, encoder: Encoder | None = None) -> tuple[bytes, list[Any]]:
@@ -34,18 +32,22 @@ def pack(value: Any, encoder: Encoder | None = None) -> tuple[bytes, list[Any]]:
 
     `encoder` is left out: the worker has it.
     """
-    stream = _Limited()
-    pickle.dump(sys.path, stream)
-    with _own_code_by_value():
-        pickler = _Pickler(stream, encoder)
+    stream, own = _Limited(), own_modules()
+    pickle.dump((sys.path, set(own)), stream)
+    with by_value(own.values()):
+        pickler = _Pickler(stream, encoder, own)
         pickler.dump(value)
         pickler.dump(known := list(pickler.known))
     return stream.getvalue(), known
 
 
-def unpack(file: int, encoder: Encoder | None = None) -> tuple[Any, list[Any]]:
-    stream = BytesIO(os.pread(file, MOST_BYTES, 0))
-    sys.path[:] = pickle.load(stream)
+def unpack(
+    file: int, encoder: Encoder | None = None, on_own_import: Callable[[Exception], object] | None = None
+) -> tuple[Any, list[Any]]:
+    stream = BytesIO(os.pread(file, os.fstat(file).st_size, 0))
+    sys.path[:], own = pickle.load(stream)
+    if on_own_import:
+        sys.meta_path.insert(0, ImportWatch(own, on_own_import))
     unpickler = _Unpickler(stream)
     unpickler.encoder = encoder
     return unpickler.load(), unpickler.load()
@@ -71,15 +73,17 @@ def _the_encoder() -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: BytesIO, encoder: Encoder | None) -> None:
+    def __init__(self, stream: BytesIO, encoder: Encoder | None, own: Container[str]) -> None:
         super().__init__(stream)
-        self._encoder, self.known = encoder, list[Any]()
+        self._encoder, self._own, self.known = encoder, own, list[Any]()
 
     def reducer_override(self, value: Any) -> Any:
         if value is self._encoder:
             return _the_encoder, ()
         if isinstance(value, CodeType):  # cloudpickle may leave out its file, which a traceback shows.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CACHED) and (value.__module__ in self._own or value.__module__ == "__main__"):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, Options):
             on_error = value.on_error if isinstance(value.on_error, str) else "skip"
             return rebuilt(value, tokenizer=None, mesh=None, device=None, on_error=on_error)
@@ -105,26 +109,5 @@ def _tokenizer(text: str, encode_special_tokens: bool) -> Any:
     return tokenizer
 
 
-@contextmanager
-def _own_code_by_value() -> Iterator[None]:
-    """A fresh import would lose what the program has set in a module, and would read a file that may have changed."""
-    before = cloudpickle.list_registry_pickle_by_value()
-    standard = sysconfig.get_path("stdlib") + os.sep
-    own = [
-        module for name, module in list(sys.modules.items()) if name not in before and _is_own(name, module, standard)
-    ]
-    try:
-        for module in own:
-            cloudpickle.register_pickle_by_value(module)
-        yield
-    finally:
-        for module in own:
-            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_own(name: str, module: Any, standard: str) -> bool:
-    if type(module) is not ModuleType or name.partition(".")[0] in _LIBRARIES or vars(module).get("__name__") != name:
-        return False
-    file = str(vars(module).get("__file__"))
-    return file.endswith(".py") and not file.startswith(standard) and "-packages/" not in file
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)

@@ -11,7 +11,7 @@ from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.io.records.each import DROP, each_record
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import Records
-from tokenloom.schemas.plain import plain
+from tokenloom.schemas.plain import differ, plain
 
 _RECORDS_TRIED_TWICE = 256
 
@@ -36,7 +36,7 @@ class Transform(Map[Records, Records]):
             again = each_record(Records(copies, item.origins[: len(copies)], item.epoch), self.result_for)
         tried = set(item.origins[: len(copies)])
         kept = sum(place in tried for place in results.origins)
-        if results.origins[:kept] != again.origins or _differ(plain(results.values[:kept]), plain(again.values)):
+        if results.origins[:kept] != again.origins or differ(plain(results.values[:kept]), plain(again.values)):
             name = type(self).__name__.lower()
             raise OptionError(
                 f"The {name} gave other results for the same records on a second try. Ranks would then disagree "
@@ -57,14 +57,3 @@ class Filter(Transform):
             return record
         count("dropped/filter")
         return DROP
-
-
-def _differ(one: Any, other: Any) -> bool:
-    """Objects that may have no equality of their own pass as equal, and so does NaN."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() != other.keys() or any(_differ(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) != len(other) or (repr(one) != repr(other) and any(map(_differ, one, other)))
-    if isinstance(one, str | bytes | int | float | None):
-        return repr(one) != repr(other)
-    return type(one) is not type(other)
