@@ -291,7 +291,7 @@ def test_a_position_in_a_file_has_the_unit_that_the_worker_found(tmp_path):
 def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, monkeypatch, case):
     def lock_in_error(batch):
         if batch.info.step == 3:
-            raise KeyError(type("Locked", (), {"__repr__": lambda _: "lock", "lock": threading.Lock()})())
+            raise Fussy(code=threading.Lock())
         return {}
 
     def importing(batch):
@@ -306,7 +306,7 @@ def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, mo
     make, cause = {
         "function": (partial(make, filter=lambda _: not lock.locked()), "cannot pickle '_thread.lock'"),
         "batch": (partial(make, steps=[changing(lambda b: {"f": (lambda: 0) if b.info.step == 3 else 0})]), "lambda"),
-        "error": (partial(make, steps=[changing(lock_in_error)]), "Locked"),
+        "error": (partial(make, steps=[changing(lock_in_error)]), "_thread.lock"),
         "size": (partial(graphs.pretrain, unique_documents(9000), **other), "data in memory"),
         "memory": (partial(graphs.pretrain, "memory://worker/a.jsonl", **other), "memory://"),
         "import": (partial(make, steps=[changing(importing)]), "imports your module helpers"),
