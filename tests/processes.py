@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import time
+from contextlib import suppress
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -71,7 +72,10 @@ def _about(process):
 
 
 def is_alive(process):
-    return _about(process)[0] != "Z"
+    """Its first thread may be dead while others still hold its files."""
+    with suppress(OSError):
+        return _about(process)[0] != "Z" or len(os.listdir(f"/proc/{process}/task")) > 1
+    return False
 
 
 def workers():

@@ -181,6 +181,17 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     assert not list((tmp_path / "small/shards").glob("*.draft"))
 
 
+def test_the_cache_evicts_a_draft_that_a_killed_writer_of_the_same_shard_left(tmp_path):
+    folder = write_mds(tmp_path / "mds", TEXTS, compression="zstd")
+    read(folder, cache_dir=tmp_path)
+    shards = list(tmp_path.glob("shards/*.shard"))
+    most = sum(shard.stat().st_size for shard in shards)
+    for shard in shards:
+        shard.rename(shard.with_suffix(".left.draft"))
+    assert read(folder, cache_dir=tmp_path, cache_bytes=most) == TEXTS
+    assert sum(file.stat().st_size for file in tmp_path.glob("shards/*")) <= most
+
+
 def test_a_mapped_file_that_is_cut_between_reads(tmp_path):
     source = source_of(path := write_arrow(tmp_path / "a.arrow", TEXTS))
     assert source.index.fetch([(source.files[0], 1)]) == TEXTS[1:2]

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import random
 import signal
 import socket
 import string
@@ -189,7 +190,12 @@ def test_an_error_has_its_class_its_values_its_cause_and_its_traceback(make, err
         take(make(steps=[changing(fail)]))
     assert (str(caught.value), vars(caught.value)) == (str(error), vars(error))
     shown = "".join(traceback.format_exception(caught.value))
-    assert '{}["key"]\nKeyError' in shown and "in fail\n    raise Fussy(code=7) if" in shown
+    assert '{}["key"]\n    ~~^^^^^^^\nKeyError' in shown and "in fail\n    raise Fussy(code=7) if" in shown
+    # IPython looks for each frame's last instruction, and hangs if there is none.
+    entry = caught.value.__traceback__
+    while entry:
+        assert entry.tb_lineno == list(entry.tb_frame.f_code.co_positions())[entry.tb_lasti // 2][0]
+        entry = entry.tb_next
 
 
 @pytest.fixture
@@ -224,6 +230,18 @@ def test_on_error_runs_here_once_for_each_fault_and_may_end_the_run(faulty, most
     batches, heard = run(prefetch=50)
     assert (batches, heard) == run()
     assert [kind for kind, _ in heard] == [RecordError] * min(4, most + 1)
+
+
+def test_on_error_does_not_hear_a_fault_again_when_the_graph_goes_inline(faulty, caplog):
+    def run(**options):
+        heard, steps = [], [changing(lambda _: {"unsent": threading.Lock()})]
+        for _ in faulty(on_error=lambda error: heard.append(error.position), steps=steps, **options):
+            pass
+        return heard
+
+    faulty = partial(faulty, shuffle_window=1 << 20, batch_size=50)
+    assert run(prefetch=2) == run() and "cannot run in a worker" in caplog.text
+    caplog.clear()
 
 
 def test_warnings_and_logs_arrive_with_their_batch_and_meet_this_processs_filters(make, caplog):
@@ -263,10 +281,30 @@ def test_a_function_sees_what_the_program_has_set(make, tmp_path, monkeypatch):
     del sys.modules["own_settings"]
 
 
-def test_each_epoch_draws_other_random_numbers(make):
-    loader = make(steps=[changing(lambda _: {"drawn": [np.random.rand(), torch.rand(1)]})], repeat=False)
-    first, second = (take(loader)[0]["drawn"] for _ in range(2))
-    assert first[0] != second[0] and first[1] != second[1]
+def test_a_module_and_its_functions_share_their_variables(make, tmp_path, monkeypatch):
+    (tmp_path / "own_a.py").write_text("import own_b\nWORDS = []\ndef load():\n    global WORDS\n    WORDS = ['a']\n")
+    (tmp_path / "own_b.py").write_text("import own_a\nSHIFT = 0\ndef shift():\n    return SHIFT\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import own_a
+
+    def look(_):
+        own_a.load()
+        own_a.own_b.SHIFT = 5
+        return {"seen": [own_a.WORDS, own_a.own_b.shift()]}
+
+    assert take(make(steps=[changing(look)]), 1)[0]["seen"] == [["a"], 5]
+    del sys.modules["own_a"], sys.modules["own_b"]
+
+
+def test_each_epoch_draws_other_random_numbers_which_follow_the_programs_seeds(make):
+    draws = [np.random.rand, random.random, lambda: torch.rand(1).item()]
+
+    def drawn(seed):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        loader = make(steps=[changing(lambda _: {"drawn": [draw() for draw in draws]})], repeat=False)
+        return [number for _ in range(2) for number in take(loader)[0]["drawn"]]
+
+    assert drawn(1) == drawn(1) and len({*drawn(1), *drawn(2)}) == 12
 
 
 def test_a_unigram_model_keeps_its_scores_and_special_tokens_stay_text():
@@ -287,7 +325,22 @@ def test_a_position_in_a_file_has_the_unit_that_the_worker_found(tmp_path):
         assert take(make(prefetch=1)) == take(make())
 
 
-@pytest.mark.parametrize("case", ["function", "batch", "error", "size", "memory", "template", "import", "setting"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "function",
+        "batch",
+        "error",
+        "size",
+        "memory",
+        "template",
+        "import",
+        "setting",
+        "globals",
+        "modules",
+        "generator",
+    ],
+)
 def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, monkeypatch, case):
     def lock_in_error(batch):
         if batch.info.step == 3:
@@ -298,7 +351,7 @@ def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, mo
         return {"words": __import__("helpers").WORDS if batch.info.step == 3 else []}
 
     monkeypatch.setattr(string, "digits", "01")
-    lock, own = threading.Lock(), tokenizer.__wrapped__()
+    lock, own, generator = threading.Lock(), tokenizer.__wrapped__(), np.random.default_rng()
     monkeypatch.setattr(outward, "MOST_BYTES", 200_000)
     fsspec.filesystem("memory").pipe("/worker/a.jsonl", path.read_bytes())
     chats = [{"prompt": text, "completion": text} for text in sentences(9)]
@@ -314,6 +367,9 @@ def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, mo
             partial(make, filter=lambda record: len(record["input_ids"]) > len(string.digits)),
             "other records",
         ),
+        "globals": (partial(make, steps=[changing(lambda _: {"n": len(globals().get("USUAL", ""))})]), "uses globals"),
+        "modules": (partial(make, steps=[changing(lambda _: {"n": __name__ in sys.modules})]), "uses sys.modules"),
+        "generator": (partial(make, steps=[changing(lambda _: {"n": generator.integers(1)})]), "random generator"),
         "template": (partial(graphs.sft, chats, tokenizer=own, **other), "has changed"),
     }[case]
     loaders = [make(prefetch=depth, repeat=False, holdout=1) for depth in (2, 0)]
@@ -325,6 +381,7 @@ def test_what_cannot_be_sent_runs_inline_with_one_warning(make, path, caplog, mo
     assert found == expected
     (warning,) = [message for message in caplog.messages if "cannot run in a worker" in message]
     assert cause in warning
+    assert case != "function" or "Worker" not in repr(loaders[0])
     caplog.clear()
 
 

@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-import torch
 from torchdata.nodes import BaseNode
 
 from tokenloom.graphs.builder.assembly import Assembly
@@ -35,49 +34,48 @@ class Producer:
 
     def __init__(self, assembly: Assembly, like: "Producer | None" = None) -> None:
         """`like` is that of a loader with the same encoder."""
-        self._policy, self._copier = assembly.chains.policy, Copier(assembly.blueprint.options.device)
+        self._copier = Copier(assembly.blueprint.options.device)
         self._launcher: Launcher | None = None
         if _wants_a_worker(assembly):
             try:
                 self._launcher = (like and like._launcher) or Launcher(assembly.blueprint.encoder)
             except Unfit as reason:
-                self._tell(reason)
-
-    @property
-    def has_worker(self) -> bool:
-        return self._launcher is not None
+                self._give_up(assembly, reason)
+        self.has_worker = self._launcher is not None
 
     def batches(self, assembly: Assembly, position: Position, budget: Budget) -> Items:
-        copier, self._policy.verdicts = self._copier.for_this_thread(), {}
+        copier, assembly.chains.policy.verdicts = self._copier.for_this_thread(), {}
         if self._launcher:
+            self.has_worker = True
             work = partial(_batches, position=position, budget=budget)
-            seed = key_of(torch.initial_seed(), assembly.chains.layout.rank, position.step)
+            seed = key_of(assembly.chains.layout.rank, position.step)
             try:
                 with closing(self._launcher.run(assembly, work, seed, copier.pins)) as worker:
                     for batch, position in copier.ahead(worker, lambda: worker.inbox.has_item):
                         yield batch, position
                 return
             except Unfit as reason:
-                self._tell(reason)
+                self._give_up(assembly, reason)
         elif (options := assembly.blueprint.options).workers and options.prefetch == 0:
-            self._policy.tell(
+            assembly.chains.policy.tell(
                 "workers", f"workers={options.workers} has no effect with prefetch=0, which uses no worker."
             )
         yield from copier.ahead(_batches(assembly, position, budget), lambda: False)
 
     def count(self, assembly: Assembly, epoch: int) -> int:
-        self._policy.verdicts = {}
+        assembly.chains.policy.verdicts = {}
         if self._launcher:
             try:
                 with closing(self._launcher.run(assembly, partial(_count, epoch=epoch), epoch)) as worker:
                     return int(next(worker))
             except Unfit as reason:
-                self._tell(reason)
+                self._give_up(assembly, reason)
         return count_steps(assembly.lane_maker, epoch)
 
-    def _tell(self, reason: Unfit) -> None:
+    def _give_up(self, assembly: Assembly, reason: Unfit) -> None:
         if reason.args:
-            self._policy.tell(
+            self.has_worker = False
+            assembly.chains.policy.tell(
                 "inline",
                 f"The graph cannot run in a worker ({reason}), so it runs in the training process, which is slower. "
                 "Mend that or, to run it there without this warning, pass prefetch=0.",

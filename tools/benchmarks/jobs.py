@@ -98,7 +98,7 @@ JOBS = {
     "resumed": Job("ours:endless", _DEFAULTS | {"passes": 0, "state": "{state}"}),
     "small_files": Job("costs:first_batch", _RAW | {"data": "{small}"}),
     "loop": Job("stalls:training_loop", _RAW),
-    "loop_sft": Job("stalls:training_loop", _PACKED),
+    "loop_sft": Job("stalls:training_loop", _PACKED | {"repeats": 2}),
     "loop_sft_of_8": Job("stalls:training_loop", _PACKED | {"rank": 0, "world_size": 8, "repeats": 3}),
     "held_worker": Job("costs:memory_held", _RAW | {"steps": 5000}),
     "held_inline": Job("costs:memory_held", _RAW | {"steps": 5000} | INLINE),

@@ -22,12 +22,11 @@ def training_loop(
 ) -> Figures:
     """The steps with the loader lie between two halves of as many without it, so that a drift falls on both."""
     make = partial(getattr(graphs, graph), data, tokenizer=tokenizer, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
-    state = _before_a_refill(make(**INLINE), steps // 4) if graph == "pretrain" else None
+    state = _before_a_refill(make(**INLINE), steps // 4)
     with started(make()) as loader:
         calls = _calls_in(step_seconds)
         alone, _ = _timed(repeat(None, steps // 2), calls)
-        if state:
-            loader.load_state_dict(state)
+        loader.load_state_dict(state)
         batches = iter(loader)
         next(batches)
         _timed([None], calls)  # The first batch's own step.

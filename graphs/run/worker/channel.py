@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
 from io import FileIO
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -75,6 +75,13 @@ class Outbox:
                     self._write(self._unsent.popleft())
             finally:
                 self._lock.release()
+
+    def finish(self, message: Message) -> NoReturn:
+        """Ends the process with the lock held, so that no thread sends anything after the last message."""
+        with self._lock:
+            for one in *self._unsent.copy(), message:
+                self._write(one)
+            os._exit(0)
 
     def _write(self, message: Message) -> None:
         kind, pickled, tensors = message

@@ -12,6 +12,7 @@ from hashlib import sha256
 from io import FileIO
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary, finalize
 
 from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.run.worker.channel import Inbox, Kind
@@ -24,13 +25,17 @@ from tokenloom.nodes.io.read.mapped import check_unchanged
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import WorkerError
 
+_encoders = WeakValueDictionary[bytes, FileIO]()
+
 
 class Unfit(Exception):
     """The rest of the work must be done inline. The message, if any, tells the user why."""
 
 
 def _file_of(data: bytes) -> FileIO:
-    file = FileIO(os.memfd_create("tokenloom-job"), "w")
+    """It is closed when it is dropped."""
+    file = FileIO(os.memfd_create("tokenloom-job"), "w", closefd=False)
+    finalize(file, os.close, file.fileno())
     file.write(data)
     return file
 
@@ -46,7 +51,8 @@ class Launcher:
         self._encoder, self._made_in = encoder, os.getcwd()
         try:
             pickled = pack(encoder)[0]
-            self._name, self._file = sha256(pickled).digest(), _file_of(pickled)
+            self._name = sha256(pickled).digest()
+            self._file = _encoders[self._name] = _encoders.get(self._name) or _file_of(pickled)
             request(self._name, [self._file.fileno()])
         except Exception as error:
             raise _unfit(error) from error
@@ -57,7 +63,8 @@ class Launcher:
         try:
             pickled, known = pack(job, self._encoder)
             inbox, (lifeline, theirs) = Inbox(), socket_pair()
-            with theirs, _file_of(pickled) as file:
+            file = _file_of(pickled)
+            with theirs:
                 request(self._name, [self._file.fileno(), theirs.fileno(), file.fileno(), *inbox.far_end])
         except Exception as error:
             raise _unfit(error) from error
@@ -77,6 +84,13 @@ class Worker(Iterator[Any]):
     verdicts: Verdicts = field(default_factory=dict)
 
     def __next__(self) -> Any:
+        try:
+            return self._next_item()
+        except Unfit:
+            self.assembly.chains.policy.verdicts = self.verdicts
+            raise
+
+    def _next_item(self) -> Any:
         while True:
             try:
                 kind, pickled, address = self.inbox.receive()
@@ -105,7 +119,7 @@ class Worker(Iterator[Any]):
                     policy.on_fault(fault)
                 except Exception as error:
                     # The worker has gone past it. Inline, the batches before it still come, and then the error.
-                    policy.verdicts = self.verdicts | {key_of_fault(fault): error}
+                    self.verdicts[key_of_fault(fault)] = error
                     raise Unfit from None
                 self.verdicts[key_of_fault(fault)] = None
             case "tell", topic, message:

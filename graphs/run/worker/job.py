@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import pickle
 import random
 import sys
 import warnings
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from importlib import invalidate_caches
 from logging.handlers import QueueHandler
 from typing import Any, Literal, NamedTuple, NoReturn
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -21,9 +23,10 @@ from tokenloom.graphs.builder.assembly import Assembly, Host, assemble
 from tokenloom.graphs.builder.blueprint import Blueprint
 from tokenloom.graphs.builder.first_records import changed_by_own_code
 from tokenloom.graphs.builder.ranks import worker_count
-from tokenloom.graphs.run.worker.channel import Kind, Outbox
+from tokenloom.graphs.run.worker.channel import Kind, Message, Outbox
 from tokenloom.graphs.run.worker.inward import Packer
 from tokenloom.graphs.run.worker.outward import unpack
+from tokenloom.nodes.core.keys import key_of
 from tokenloom.nodes.core.ledger import Policy
 from tokenloom.nodes.core.workers import Pool
 from tokenloom.nodes.io.formats import FORMATS
@@ -50,13 +53,15 @@ class Surroundings(NamedTuple):
     default_dtype: torch.dtype
     recursion_limit: int
     formats: dict[str, Format]
-    seed: int
+    seeds: list[int]
 
     @staticmethod
     def here(seed: int) -> "Surroundings":
         loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
         levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger) and one.level}
-        settings = torch.get_default_dtype(), sys.getrecursionlimit(), FORMATS, seed
+        states = random.getstate(), np.random.get_state(legacy=False), torch.initial_seed()
+        seeds = [key_of(crc32(pickle.dumps(state)), seed) % (1 << 32) for state in states]
+        settings = torch.get_default_dtype(), sys.getrecursionlimit(), FORMATS, seeds
         return Surroundings(os.getcwd(), dict(os.environ), os.sched_getaffinity(0), levels, *settings)
 
     def enter(self) -> None:
@@ -72,8 +77,9 @@ class Surroundings(NamedTuple):
         sys.setrecursionlimit(self.recursion_limit)
         FORMATS.update(self.formats)
         # Otherwise every worker would draw the same numbers as the last.
-        for seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
-            seed(self.seed % (1 << 32))
+        random.seed(self.seeds[0])
+        np.random.seed(self.seeds[1])
+        torch.default_generator.manual_seed(self.seeds[2])
 
 
 @dataclass
@@ -169,19 +175,17 @@ def work(encoder: Any, job_file: int, *channel: int) -> None:
         os.set_inheritable(file, False)
     outbox, packer = Outbox(*channel), Packer([])
 
-    def send(kind: Kind, value: Any) -> None:
+    def packed(kind: Kind, value: Any) -> Message:
         try:
-            message = packer.pack(kind, value)
+            return packer.pack(kind, value)
         except Exception as error:
             give_up(error)
-        outbox.send(message)
 
     def give_up(error: BaseException) -> NoReturn:
-        outbox.send(packer.pack(Kind.LAST, ("unfit", f"{type(error).__name__}: {error}")))
-        os._exit(0)
+        outbox.finish(packer.pack(Kind.LAST, ("unfit", f"{type(error).__name__}: {error}")))
 
     def report(*event: Any) -> None:
-        send(Kind.EVENT, event)
+        outbox.send(packed(Kind.EVENT, event))
 
     # The training process has made the same nodes, and has said all that there is to say about them.
     logging.root.handlers, warnings.showwarning = [logging.NullHandler()], lambda *_: None
@@ -201,8 +205,7 @@ def work(encoder: Any, job_file: int, *channel: int) -> None:
     report("started")
     try:
         for item in job.work(assembly):
-            send(Kind.ITEM, item)
+            outbox.send(packed(Kind.ITEM, item))
     except BaseException as error:
-        send(Kind.LAST, ("error", error))
-    else:
-        send(Kind.LAST, ("end",))
+        outbox.finish(packed(Kind.LAST, ("error", error)))
+    outbox.finish(packed(Kind.LAST, ("end",)))

@@ -4,20 +4,22 @@ import json
 import marshal
 import os
 import pickle
+import random
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from io import BytesIO
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from fsspec import AbstractFileSystem
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
-from tokenloom.graphs.run.worker.own_code import ImportWatch, by_value, own_modules
+from tokenloom.graphs.run.worker.own_code import ImportWatch, ModuleCopy, by_value, check_lookups, own_modules
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.common import MIB, Options
@@ -25,6 +27,8 @@ from tokenloom.schemas.options.parsing import rebuilt
 
 MOST_BYTES = 256 * MIB
 _CACHED = type(lru_cache(abs))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_GLOBAL_GENERATORS = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator]
 
 
 def pack(value: Any, encoder: Encoder | None = None) -> tuple[bytes, list[Any]]:
@@ -73,13 +77,21 @@ def _the_encoder() -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: BytesIO, encoder: Encoder | None, own: Container[str]) -> None:
+    def __init__(self, stream: BytesIO, encoder: Encoder | None, own: Mapping[str, ModuleType]) -> None:
         super().__init__(stream)
         self._encoder, self._own, self.known = encoder, own, list[Any]()
+        self._modules = {id(vars(module)): ModuleCopy(module) for module in own.values()}
+        self.globals_ref.update({names: copy.namespace for names, copy in self._modules.items()})
 
     def reducer_override(self, value: Any) -> Any:
         if value is self._encoder:
             return _the_encoder, ()
+        if type(value) is ModuleType and id(vars(value)) in self._modules:
+            return self._modules[id(vars(value))].whole()
+        if isinstance(value, _GENERATORS):
+            if value not in _GLOBAL_GENERATORS:
+                raise pickle.PicklingError("a step or function holds a random generator, which each epoch would rewind")
+            return _global_generator, (_GLOBAL_GENERATORS.index(value),)
         if isinstance(value, CodeType):  # cloudpickle may leave out its file, which a traceback shows.
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, _CACHED) and (value.__module__ in self._own or value.__module__ == "__main__"):
@@ -96,6 +108,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if isinstance(value, DataFile) or (isinstance(value, type | FunctionType) and reduced is not NotImplemented):
             self.known.append(value)
+            if isinstance(value, FunctionType):
+                check_lookups(value)
         return reduced
 
 
@@ -107,6 +121,10 @@ def _tokenizer(text: str, encode_special_tokens: bool) -> Any:
         model = json.loads(text)["model"]
         tokenizer.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
     return tokenizer
+
+
+def _global_generator(number: int) -> Any:
+    return _GLOBAL_GENERATORS[number]
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The interpreter from which all of a training process's workers are forked. This file runs as its script.
 
-It makes the slow imports and loads the tokenizers, once. It runs no graph, so it has no threads that a fork would lose.
+It makes the slow imports and loads the tokenizers, once. It runs no graph, so no thread holds what a fork would need.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -91,6 +92,7 @@ if __name__ == "__main__":
     # A scheduler sends these to every process of a job, and the training may want more batches before it stops.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: None)
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Of an allocator's idle thread.
     sys.path[:] = sys.argv[2:]
     serve(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)

@@ -98,7 +98,7 @@ def _make_room(file: DataFile, draft: BinaryIO, size: int, options: ReadOptions)
     if size > options.cache_bytes:
         problem = f"a shard of {size:,} bytes does not fit in cache_bytes={options.cache_bytes:,}"
         raise OptionError(f"{file.url}: {problem}. Raise that option.")
-    folder = _folder(options)
+    folder, own_lock = _folder(options), _lock_of(Path(draft.name))
     with FileLock(folder / "folder.lock"):
         held = []
         for entry in os.scandir(folder):
@@ -107,16 +107,17 @@ def _make_room(file: DataFile, draft: BinaryIO, size: int, options: ReadOptions)
                     held.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
         excess = size + sum(taken for _, taken, _ in held) - options.cache_bytes
         for _, taken, path in sorted(held):
-            if excess > 0 and not _is_being_written(path):
+            if excess > 0 and not _is_being_written(path, own_lock):
                 path.unlink(missing_ok=True)
-                _lock_of(path).unlink(missing_ok=True)
+                if _lock_of(path) != own_lock:
+                    _lock_of(path).unlink(missing_ok=True)
                 excess -= taken
         draft.truncate(size)
 
 
-def _is_being_written(path: Path) -> bool:
+def _is_being_written(path: Path, own_lock: Path) -> bool:
     """A draft is left behind when its writer is killed, as a worker is whenever its loader stops."""
-    if path.suffix != ".draft":
+    if path.suffix != ".draft" or _lock_of(path) == own_lock:
         return False
     try:
         with FileLock(_lock_of(path), timeout=0):
