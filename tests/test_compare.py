@@ -31,7 +31,7 @@ class InThisProcess(Runner):
         smaller = {name: size for name, size in {"files": 20, "steps": 2}.items() if name in arguments}
         if task.target == "stalls:training_loop":
             smaller = {"steps": 8, "step_seconds": 0.001, "shuffle_window": 1 << 16}
-            smaller |= {"repeats": 20} if "graph" in arguments else {"lanes": 1}
+            smaller |= {"repeats": 20, "shuffle_window": 1 << 14} if "graph" in arguments else {"lanes": 1}
         return job.call(task.target, arguments | smaller)
 
 

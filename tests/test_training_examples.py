@@ -20,6 +20,9 @@ from processes import ON_CPU, SECONDS_TO_A_HANG, free_port, launch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tokenloom.graphs.run import producer
+from tokenloom.graphs.run.worker import launch as launching
+
 EXAMPLES = ROOT / "examples"
 tiny = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "tiny.py")))
 STEPS, ROWS_IN_A_STEP = 8, 12
@@ -40,8 +43,8 @@ def gradient_norm(parameters):
     return torch.cat([parameter.grad.flatten() for parameter in parameters]).norm().item()
 
 
-def watched(script, arguments, log, fatal_batch, fatal_step):
-    rows, batches, steps = [], count(1), []
+def watched(script, arguments, log, fatal_batch, fatal_step, in_worker):
+    rows, batches, steps, gave_up = [], count(1), [], []
 
     def before_forward(module, inputs):
         if isinstance(module, torch.nn.Embedding) and module.training:  # Not in the check of the model.
@@ -49,6 +52,7 @@ def watched(script, arguments, log, fatal_batch, fatal_step):
                 if dist.is_initialized():
                     dist.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
+            assert not in_worker or (launching._server and not gave_up)
             rows.extend(inputs[0].tolist())
 
     def after_step(optimizer, *_):
@@ -58,6 +62,9 @@ def watched(script, arguments, log, fatal_batch, fatal_step):
         rows.clear()
         (log / os.environ["RANK"]).write_text(json.dumps(steps))
 
+    if in_worker:
+        producer.LEAST_FOR_A_WORKER = 0
+        producer.Producer._give_up = lambda *reason: gave_up.append(reason)
     register_module_forward_pre_hook(before_forward)
     register_optimizer_step_post_hook(after_step)
     sys.argv[:], sys.path[:0] = [script, *arguments], [str(EXAMPLES)]
@@ -99,8 +106,9 @@ def test_a_killed_run_goes_on_as_an_unbroken_one(script, finite, arguments, tmp_
         log.mkdir()
         layout = [*arguments, f"--batch-size={batch_size}", f"--accumulate={accumulate}"]
         death = fatal_batch, len(steps) if fatal_batch is None else None
+        in_worker = finite and life == 4 and sys.platform == "linux"
         code = 0 if fatal_batch == 0 else -signal.SIGKILL
-        launch(world_size, watched, f"train_{script}.py", layout, log, *death, exit_code=code)
+        launch(world_size, watched, f"train_{script}.py", layout, log, *death, in_worker, exit_code=code)
         for rank in range(world_size):
             file = log / str(rank)
             made = json.loads(file.read_text()) if file.exists() else []

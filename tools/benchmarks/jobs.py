@@ -73,6 +73,8 @@ _TENFOLD = _FAST | {"data": "{tenfold}"}
 _CEPE = {"data": "{mds_windows}", "graph": "context", "seq_len": 4096, "num_context": 16, "context_size": 256}
 _CHATS = {"data": "{chats}/chats.jsonl", "tokenizer": "{chat_tokenizer}"}
 _PACKED = _CHATS | {"graph": "sft", "packing": "best_fit", "overlong": "truncate"}
+_REFILLED = _PACKED | {"shuffle_window": 32 << 20}
+"""The default window would hold all the chats."""
 _SFT = _PACKED | INLINE
 _MANY = {"data": "{many}", "world_size": WORLD_SIZE} | _TOKENIZER
 _TWO_WORKERS = {"workers": 2}
@@ -98,8 +100,8 @@ JOBS = {
     "resumed": Job("ours:endless", _DEFAULTS | {"passes": 0, "state": "{state}"}),
     "small_files": Job("costs:first_batch", _RAW | {"data": "{small}"}),
     "loop": Job("stalls:training_loop", _RAW),
-    "loop_sft": Job("stalls:training_loop", _PACKED | {"repeats": 2}),
-    "loop_sft_of_8": Job("stalls:training_loop", _PACKED | {"rank": 0, "world_size": 8, "repeats": 3}),
+    "loop_sft": Job("stalls:training_loop", _REFILLED),
+    "loop_sft_of_8": Job("stalls:training_loop", _REFILLED | {"rank": 0, "world_size": 8, "repeats": 3}),
     "held_worker": Job("costs:memory_held", _RAW | {"steps": 5000}),
     "held_inline": Job("costs:memory_held", _RAW | {"steps": 5000} | INLINE),
     "onefold": Job(_PASS, _TENFOLD | {"data": "{tenfold}/0"}, "tokenloom, new words", once=True),
