@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -31,7 +32,12 @@ class InThisProcess(Runner):
         smaller = {name: size for name, size in {"files": 20, "steps": 2}.items() if name in arguments}
         if task.target == "stalls:training_loop":
             smaller = {"steps": 8, "step_seconds": 0.001, "shuffle_window": 1 << 16}
-            smaller |= {"repeats": 20, "shuffle_window": 1 << 14} if "graph" in arguments else {"lanes": 1}
+            if "graph" in arguments:  # The first batch must leave chats unread, for a window to be filled again.
+                many = self._work / "many-chats.jsonl"
+                many.write_bytes(Path(arguments["data"]).read_bytes() * 60)
+                smaller["data"] = str(many)
+            else:
+                smaller["lanes"] = 1
         return job.call(task.target, arguments | smaller)
 
 
@@ -48,7 +54,7 @@ def runner(corpus, tmp_path_factory):
     return InThisProcess(tmp_path_factory.mktemp("work"), {"corpus": str(corpus), "tokenizer_name": TOKENIZER})
 
 
-@pytest.mark.filterwarnings("ignore:With lanes=8 on 512 ranks")
+@pytest.mark.filterwarnings("ignore:With lanes=. on (8|512) ranks")
 def test_every_row_that_needs_no_peer_runs_on_the_same_tokens(runner):
     rows = [row for row in ROWS if not why_skipped(row, has_peers=False, has_gpu=False, cores=2)]
     jobs = run_jobs(rows, runner, 1, print)

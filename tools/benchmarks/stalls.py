@@ -48,9 +48,10 @@ def _before_a_refill(loader: graphs.Loader, steps: int) -> dict[str, str]:
         next(batches)
         states = deque([loader.state_dict()], steps + 1)
         with watching(Shuffle, "cut", lambda *_: 1) as refills:
-            while not refills:
-                next(batches)
+            for _batch in batches:
                 states.append(loader.state_dict())
+                if refills:
+                    break
     return states[0]
 
 
