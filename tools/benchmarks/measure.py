@@ -3,9 +3,11 @@
 import math
 import os
 import re
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,20 @@ def _of_process(process: int, name: str) -> str:
 def _below(process: int) -> list[int]:
     children = list(map(int, _of_process(process, f"task/{process}/children").split()))
     return [one for child in children for one in (child, *_below(child))]
+
+
+@contextmanager
+def children_paused() -> Iterator[None]:
+    def send(number: int) -> None:
+        for one in _below(os.getpid()):
+            with suppress(ProcessLookupError):
+                os.kill(one, number)
+
+    try:
+        send(signal.SIGSTOP)
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def _mib(process: int, name: str, key: str) -> float:

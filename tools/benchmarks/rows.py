@@ -71,9 +71,8 @@ ROWS = [
         for job, of in _LOOPS.items()
         for row in (
             Row("loop", f"A training loop's mean step, against that without a loader: {of}", job,
-                _ratio("mean_step", "mean_step_alone"), "{:.3f}×", most=1.02),
-            Row("loop", "Its longest step, against the longest without", job,
-                _ratio("longest_step", "longest_step_alone")),
+                _figure("mean_step_ratio"), "{:.3f}×", most=1.02),
+            Row("loop", "Its longest step, against the longest without", job, _figure("longest_step_ratio")),
             Row("loop", "Its longest wait for a batch", job, _figure("longest_wait"), "{:.4f} s", most=0.002),
         )
     ),

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from statistics import fmean
 from typing import Any
 
@@ -13,30 +13,34 @@ import torch
 from tokenloom import graphs
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.tools.benchmarks.costs import watching
-from tokenloom.tools.benchmarks.measure import BATCH_SIZE, INLINE, SEQ_LEN, Figures
+from tokenloom.tools.benchmarks.measure import BATCH_SIZE, INLINE, SEQ_LEN, Figures, children_paused
 from tokenloom.tools.benchmarks.ours import started
+
+_TURN = 4
 
 
 def training_loop(
     data: str, tokenizer: str, steps: int = 400, step_seconds: float = 0.05, graph: str = "pretrain", **options: Any
 ) -> Figures:
-    """The steps with the loader lie between two halves of as many without it, so that a drift falls on both."""
+    """Steps with and without the loader take short turns, so that the machine's drift falls on both."""
     make = partial(getattr(graphs, graph), data, tokenizer=tokenizer, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
     state = _before_a_refill(make(**INLINE), steps // 4)
+    fed, waits, alone = list[float](), list[float](), list[float]()
     with started(make()) as loader:
         calls = _calls_in(step_seconds)
-        alone, _ = _timed(repeat(None, steps // 2), calls)
         loader.load_state_dict(state)
         batches = iter(loader)
         next(batches)
         _timed([None], calls)  # The first batch's own step.
-        fed, waits = _timed(islice(batches, steps), calls)
-    alone += _timed(repeat(None, steps // 2), calls)[0]
+        for _ in range(steps // _TURN):
+            seconds, waited = _timed((next(batches) for _ in range(_TURN)), calls)
+            fed, waits = fed + seconds, waits + waited
+            with children_paused():  # Otherwise the worker would gain this time, and slow these steps too.
+                alone += _timed(repeat(None, _TURN), calls)[0]
     return {
-        "mean_step": fmean(fed),
-        "mean_step_alone": fmean(alone),
-        "longest_step": max(fed),
-        "longest_step_alone": max(alone),
+        "step_seconds": fmean(alone),
+        "mean_step_ratio": fmean(fed) / fmean(alone),
+        "longest_step_ratio": max(fed) / max(alone),
         "longest_wait": max(waits),
     }
 
