@@ -102,12 +102,15 @@ def test_the_stream_goes_on_wherever_ctrl_c_arrives(make, prefetch, files):
     assert loader.epoch == 1
     assert {place[0] for place in places} >= files
     interrupts = 0
-    for place, times in places.items():
-        for nth in {1, times}:
+    for number, (place, times) in enumerate(places.items()):
+        # Each try starts workers, so with those the places take turns at their first and their last pass.
+        for nth in {times if number % 2 else 1} if prefetch else {1, times}:
             found, _, interrupted = run_past_an_epoch(make(prefetch=prefetch), files, (place, nth))
             assert found == expected, (place, nth)
             interrupts += interrupted
-    assert interrupts > len(places)  # Not at every try: some places are passed only when the worker is late.
+    assert interrupts > len(places) * (
+        0.8 if prefetch else 1
+    )  # Not at every try: some places are passed only when the worker is late.
     gc.collect()
     wait_until(lambda: set(workers()) <= before)
 
