@@ -108,9 +108,8 @@ def test_the_stream_goes_on_wherever_ctrl_c_arrives(make, prefetch, files):
             found, _, interrupted = run_past_an_epoch(make(prefetch=prefetch), files, (place, nth))
             assert found == expected, (place, nth)
             interrupts += interrupted
-    assert interrupts > len(places) * (
-        0.8 if prefetch else 1
-    )  # Not at every try: some places are passed only when the worker is late.
+    # Not at every try: some places are passed only when the worker is late.
+    assert interrupts > len(places) * (0.8 if prefetch else 1)
     gc.collect()
     wait_until(lambda: set(workers()) <= before)
 
