@@ -9,6 +9,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from tokenloom.schemas.files import Origin, Place
+from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.position import Position
 
 if TYPE_CHECKING:
@@ -55,6 +56,11 @@ class BatchInfo:
     def origins(self) -> list[list[Origin]]:
         """The source, file and position of each record in each row."""
         return [[Origin(file.source, file.url, position, file.unit) for file, position in row] for row in self.places]
+
+    @property
+    def sources(self) -> list[str]:
+        """The name of each row's source. A row that a step has made of several has theirs joined by "+"."""
+        return ["+".join(Origins.from_pairs(row).sources) for row in self.places]
 
 
 _name_of = cache(str)

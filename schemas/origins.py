@@ -80,6 +80,11 @@ class Origins(Sequence[Place]):
     def positions(self) -> NDArray[np.int64]:
         return self._positions[self._span.start : self._span.stop]
 
+    @property
+    def sources(self) -> list[str]:
+        """Their names, sorted."""
+        return sorted({self.files[number].source for number in set(self.numbers.tolist())})
+
     def take(self, indices: Integers) -> "Origins":
         chosen = np.asarray(indices) if len(indices) else np.empty(0, np.intp)
         return Origins(self.files, self.numbers[chosen], self.positions[chosen])

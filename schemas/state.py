@@ -6,12 +6,15 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.position import CursorPosition, Given, Marks
+from tokenloom.schemas.ramp import SizeOrPoints
 
 STATE_VERSION = 3
 READING = 3
 """Raise it with each correction to what records mean, so that older states go on from a point that still holds."""
 HEADER_KEY = "header"
 LANE_PREFIX = "lane_"
+COURSE_KEY = "course"
+"""What a trainer's adapter saves beside those."""
 
 
 class SourceSize(BaseModel):
@@ -38,15 +41,18 @@ class SourcePrint(BaseModel):
     """Of its files' relative paths and sizes."""
     files: NonNegativeInt
     size: NonNegativeInt
-    listing: dict[str, int] | None
-    """Each file's size, where they are few, so that a refusal can name the file."""
+    listing: dict[str, int] | str | None
+    """Each file's size by its name, compressed if they are many, so that a resume can tell which have changed."""
+    added: list[PositiveInt] = []
+    """How many files each lot has that joined the run. They are the last of the listing."""
     options: dict[str, Any]
     """Those that it sets for itself."""
     weight: float | list[list[float]] | None
     shares: PositiveInt | None = None
     """Into how many it is cut."""
     sampled: SourceSize | None = None
-    """Its size, if the order of the rows depends on that."""
+    """Its size, if the order of the rows depends on that. It leaves out the added lots."""
+    added_sizes: list[SourceSize] = []
     span: PositiveInt | None = None
     """The tokens in each record, should it be a flat token file without an EOS."""
     reading: NonNegativeInt = READING
@@ -75,8 +81,8 @@ class Header(BaseModel):
     epoch_row: NonNegativeInt
     tokens: NonNegativeInt = 0
     """Consumed by all ranks, counted as rows times `seq_len`."""
-    global_batch: PositiveInt | None = None
-    """The rows in a step, by which `skip_steps` names rows."""
+    global_batch: SizeOrPoints | None = None
+    """The rows in a step from here on, by which `skip_steps` names rows."""
     lanes: PositiveInt
     fingerprint: Fingerprint
     kept: dict[str, Any]

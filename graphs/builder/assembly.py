@@ -14,7 +14,7 @@ from tokenloom.graphs.builder.batch_nodes import check_batch_nodes
 from tokenloom.graphs.builder.blueprint import Blueprint
 from tokenloom.graphs.builder.chains import Chains
 from tokenloom.graphs.builder.context import Context
-from tokenloom.graphs.builder.lanes import LaneMaker
+from tokenloom.graphs.builder.lanes import Cut, LaneMaker
 from tokenloom.graphs.builder.prepared import check_prepared
 from tokenloom.graphs.builder.ranks import rank_of
 from tokenloom.graphs.builder.routes import Route, check_columns, reading_for, route_of
@@ -24,7 +24,6 @@ from tokenloom.graphs.builder.unused_options import (
     check_token_types,
     note_options_for_documents,
     refuse_unused_options,
-    unused_options,
     warn_of_idle_options,
 )
 from tokenloom.graphs.plan.costs import cost_warnings
@@ -45,9 +44,9 @@ from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.form import Form
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
-from tokenloom.schemas.options.common import ONE_PASS, Options
 from tokenloom.schemas.options.parsing import values_of
 from tokenloom.schemas.position import Position
+from tokenloom.schemas.ramp import Ramp
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
 
@@ -111,28 +110,11 @@ class Assembly:
         if with_cuts:
             cuts = self.lane_maker.cuts()
             for name, source in self.chains.sources.items():
-                shares, sampled = cuts.get(name, (None, None))
-                cut = {"shares": shares, "sampled": sampled, "span": source.reading.record_tokens}
+                cut = cuts.get(name, Cut())._asdict() | {"span": source.reading.record_tokens}
                 sources[name] = sources[name].model_copy(update=cut)
         for name in sorted(known.keys() - sources.keys()):
             sources[name] = known[name].model_copy(update={"active": False})
         return self.fingerprint.model_copy(update={"sources": sources})
-
-    def held_out(self) -> dict[str, "Assembly"]:
-        """They have the run's geometry and its listing, so they choose the very records that it leaves out."""
-        parts = {}
-        for name, source in self.chains.sources.items():
-            if source.options.holdout:
-                changes = unused_options(source) | ONE_PASS | {"subset": "validation"}
-                recipe = {**self.blueprint.recipe, "data": source.options.data, **changes}
-                own = replace(self.blueprint, recipe=recipe, options=replace(source.options, **changes))
-                parts[name] = assemble(own, self.chains.geometry, ["data"] * source.whole_folders, self.kept.known)
-        if not parts:
-            raise OptionError(
-                "No source holds anything out. Start the run with a holdout, such as holdout=0.001. A folder that was "
-                'prepared with one has only one side: prepare the other with subset="validation".'
-            )
-        return parts
 
     def stop(self) -> None:
         """Frees what has been read."""
@@ -164,7 +146,8 @@ def assemble(
         )
         for name, (own, weight) in mix.items()
     }
-    layout = Layout(options.batch_size, *rank_of(options), options.lane_count(geometry))
+    ramp = Ramp.of(options.batch_size)
+    layout = Layout(ramp.at(0), *rank_of(options), options.lane_count(geometry), ramp=None if ramp.constant else ramp)
     check_token_types(options, sources.values())
     for source in sources.values():
         check_prepared(source, blueprint.encoder)
@@ -180,7 +163,7 @@ def assemble(
     declared += [step.declaration(context.offer_to(step, options)) for step in (*stages.lane, *stages.batch)]
     form = reduce(or_, (own.form for own in declared))
     layout = replace(layout, together=max(own.rows_together for own in declared))
-    _check_sizes(options, layout)
+    _check_sizes(blueprint, layout)
 
     def work_out(make: Callable[..., JsonValue]) -> JsonValue:
         return make(sources, chains.records_of)
@@ -254,8 +237,8 @@ def _budget(chains: Chains, weights: Mapping[str, Schedule], form: Form) -> Budg
     options = chains.options
     row_tokens = values_of(options).get("seq_len") or form.seq_len or 0
     scheduled = not all(weight.constant for weight in weights.values())
-    if not row_tokens and (scheduled or options.max_tokens):
-        what = "A schedule of weights" if scheduled else "max_tokens"
+    if not row_tokens and (scheduled or chains.layout.ramp or options.max_tokens):
+        what = "max_tokens" if options.max_tokens else f"A schedule of {'weights' if scheduled else 'batch sizes'}"
         raise OptionError(f"{what} counts rows times seq_len, and no step of this graph has a seq_len. Give it one.")
     if scheduled and chains.mix_by == "tokens":
         raise OptionError(
@@ -265,10 +248,15 @@ def _budget(chains: Chains, weights: Mapping[str, Schedule], form: Form) -> Budg
     return Budget(row_tokens, options.max_tokens)
 
 
-def _check_sizes(options: Options, layout: Layout) -> None:
-    size, together = options.epoch_size, layout.together
-    for name, rows in (("batch_size", options.batch_size), ("epoch_size", size or 0)):
+def _check_sizes(blueprint: Blueprint, layout: Layout) -> None:
+    options, together, largest = blueprint.options, layout.together, max(layout.global_sizes.sizes)
+    if layout.ramp and blueprint.depends_on_batch_size:
+        raise OptionError(
+            "This graph's rows depend on its batch size, so that cannot follow a schedule. Give a number."
+        )
+    size, batch_sizes = options.epoch_size, Ramp.of(options.batch_size).sizes
+    for name, rows in (*(("batch_size", one) for one in batch_sizes), ("epoch_size", size or 0)):
         if rows % together:
             raise OptionError(f"{name}={rows} must be a multiple of {together}, the rows kept together.")
-    if size and size < layout.global_batch and options.drop_last:
-        raise OptionError(f"epoch_size={size} is below one step of {layout.global_batch} rows, which drop_last drops.")
+    if size and size < largest and options.drop_last:
+        raise OptionError(f"epoch_size={size} is below one step of {largest} rows, which drop_last drops.")

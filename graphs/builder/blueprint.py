@@ -136,6 +136,12 @@ class Blueprint:
     def stages(self, options: Options) -> Stages:
         return placed(self.own_steps(options), self.options.steps)
 
+    @property
+    def depends_on_batch_size(self) -> bool:
+        """Whether its rows do, as those of doc-aware packing."""
+        stages = self.stages(self.options)
+        return any("global_batch" in step.parameters for step in (*stages.source, *stages.lane))
+
 
 def reads_chats(steps: list[GraphStep]) -> bool:
     _check_steps(steps)

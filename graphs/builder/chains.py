@@ -1,7 +1,7 @@
 """Assembling the chain from a share of a source to its rows."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -21,12 +21,13 @@ from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.gauge import Gauge
 from tokenloom.nodes.io.sources.indices import Indices
 from tokenloom.nodes.io.sources.interleave import Interleave
-from tokenloom.nodes.io.sources.passes import one_epoch
+from tokenloom.nodes.io.sources.passes import Dated, one_epoch
 from tokenloom.nodes.io.sources.records import records_of, without_left_out
 from tokenloom.nodes.io.sources.shares import LaneId
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.io.sources.whole import as_one, node_of, record_at, whole_of
 from tokenloom.nodes.stream.layout import Epochs, Layout
+from tokenloom.nodes.stream.lots import Lots
 from tokenloom.nodes.stream.repeat import Repeat
 from tokenloom.nodes.stream.replay import Replay, Whole, narrowed
 from tokenloom.schemas.files import DataFile
@@ -108,6 +109,20 @@ class Chains:
     def _wholes(self) -> dict[tuple[str, int], Whole | None]:
         return {}
 
+    def of_lots(
+        self, lots: Sequence[Source[Options]], tokens: Callable[[], list[float]], share: LaneId, epoch: int, window: int
+    ) -> BaseNode[Row]:
+        """As `of_share`. `tokens` gives each lot's, and a later one has a window in proportion to its size."""
+
+        def later(number: int, epoch: int, order: int) -> BaseNode[Row]:
+            lot, so_far = lots[number], sum(lot.size for lot in lots[: number + 1])
+            buffers = buffers_of(self.options, self.geometry, max(1, window * lot.size // max(1, so_far)), share.of)
+            raw = Dated(self._one_epoch(lot, share, buffers, order), epoch)
+            return self._in_shared_workers(self.through(lot, raw, self.routes[lot.name].steps))
+
+        first = self.of_share(lots[0], share, epoch, window)
+        return Lots(first, later, tokens, epoch, self.options.shuffle) if lots[1:] else first
+
     def of_share(self, source: Source[Options], share: LaneId, epoch: int, window: int) -> BaseNode[Row]:
         """That epoch's rows or, if the sources repeat by themselves, those of all epochs."""
         buffers, steps = buffers_of(self.options, self.geometry, window, share.of), self.routes[source.name].steps
@@ -117,7 +132,7 @@ class Chains:
         elif source.size <= buffers.held_bytes and source.options.passes == 1 and not self.fetches_late(source):
             node = self._from_memory(source, share, make_epoch, buffers)
         else:
-            node = self.through(source, Repeat(make_epoch, partial(self._ensure_rows, source, buffers)), steps)
+            node = self.through(source, Repeat(make_epoch, partial(self.ensure_rows, source)), steps)
         return self._in_shared_workers(node)
 
     def through(self, source: Source[Options], raw: BaseNode[Any], steps: Iterable[GraphStep]) -> BaseNode[Any]:
@@ -195,7 +210,7 @@ class Chains:
             with uncounted() as ledger:
                 if (found := whole_of(source, buffers.held_bytes)) is None:
                     return None
-                self._ensure_rows(source, buffers)
+                self.ensure_rows(source)
                 blocks, size = found
                 origins = Origins.join(block.origins for block in blocks)
                 held = Documents.join(list(map(narrowed, prepared(node_of(blocks))))) if once else as_one(blocks)
@@ -209,14 +224,15 @@ class Chains:
             blocks = math.ceil(max(1, whole.size) / share.of / buffers.held_block_bytes)
             return Replay(whole, blocks, source.shuffle_key("replay"), share)
 
-        epochs = Repeat(from_epoch, partial(self._ensure_rows, source, buffers))
+        epochs = Repeat(from_epoch, partial(self.ensure_rows, source))
         return self.joined(epochs, steps[len(once) :], source) if once else self.through(source, epochs, steps)
 
-    def _ensure_rows(self, source: Source[Options], buffers: Buffers) -> None:
+    def ensure_rows(self, source: Source[Options]) -> None:
         """A lane's share of an epoch may be empty by chance, so only a look at the whole source can stop a spin."""
         if source.name not in self._known_to_give_rows:
             with uncounted() as ledger:
-                raw = self._one_epoch(source, LaneId(), buffers._replace(window=1), 0)
+                buffers = buffers_of(self.options, self.geometry, self.options.shuffle_window, 1)
+                raw = self._one_epoch(source, LaneId(), buffers._replace(window=1, open_splits=1), 0)
                 if next(self.through(source, raw, self.routes[source.name].steps), None) is None:
                     raise no_rows(f"Source {source.name!r}", ledger.counts)
             self._known_to_give_rows.add(source.name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import fsum
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenloom.graphs.builder.chains import Chains, windows_of
 from tokenloom.graphs.builder.fit import Fit, fit_to_union, fit_to_weights
@@ -23,8 +23,13 @@ from tokenloom.nodes.stream.weights import Chooser, Schedule, shares_at
 from tokenloom.schemas.position import CursorPosition, Position
 from tokenloom.schemas.state import SourcePrint, SourceSize
 
-Cut = tuple[int | None, SourceSize | None]
-"""A source's number of shares and, if the order of the rows depends on it, its size."""
+
+class Cut(NamedTuple):
+    """A source's number of shares and, if the order of the rows depends on them, the sizes of its lots."""
+
+    shares: int | None = None
+    sampled: SourceSize | None = None
+    added_sizes: list[SourceSize] = []  # noqa: RUF012
 
 
 @dataclass
@@ -38,7 +43,7 @@ class LaneMaker:
     keeps_limits: bool = True
     known: Mapping[str, SourcePrint] = field(default_factory=dict)
     """The sources of a loaded state, which keep their shares and their sizes."""
-    _samples: dict[str, Sample] = field(default_factory=dict)
+    _samples: dict[tuple[str, int], Sample] = field(default_factory=dict)
     _sampling: set[str] = field(default_factory=set)
 
     def rough(self) -> "LaneMaker":
@@ -46,31 +51,50 @@ class LaneMaker:
         geometry = replace(self.chains.geometry, sizes_in_tokens=False)
         return replace(self, chains=replace(self.chains, context=replace(self.chains.context, geometry=geometry)))
 
-    def sample_of(self, name: str) -> Sample:
-        if name not in self._samples:
+    def sample_of(self, name: str, lot: int = 0) -> Sample:
+        if (name, lot) not in self._samples:
             try:
                 self._sampling.add(name)
-                self._samples[name] = sample_of(self.chains, self.chains.sources[name], self.budget.row_tokens)
+                self._samples[name, lot] = sample_of(self.chains, self.lots[name][lot], self.budget.row_tokens)
             finally:
                 self._sampling.discard(name)
-        return self._samples[name]
+        return self._samples[name, lot]
+
+    @cached_property
+    def lots(self) -> dict[str, list[Source[Any]]]:
+        return {name: source.lots() for name, source in self.chains.sources.items()}
+
+    def _sizes_of_lots(self, name: str) -> list[SourceSize]:
+        saved = self.known.get(name)
+        known = dict(enumerate([saved.sampled, *saved.added_sizes] if saved else []))
+        return [known.get(lot) or self.sample_of(name, lot).size for lot in range(len(self.lots[name]))]
+
+    def tokens_by_lot(self, name: str) -> list[float]:
+        return [max(1.0, size.tokens) for size in self._sizes_of_lots(name)]
 
     def size_of(self, name: str) -> SourceSize:
         """The same for the run, its plan and its limits."""
-        return (self.known[name].sampled if name in self.known else None) or self.sample_of(name).size
+        first, *later = sizes = self._sizes_of_lots(name)
+        if not later:
+            return first
+        rows = None if first.rows is None else fsum(size.rows or 0 for size in sizes)
+        tokens, exact = fsum(size.tokens for size in sizes), all(size.exact for size in sizes)
+        return SourceSize(tokens=tokens, exact=exact, rows=rows, expansion=first.expansion)
 
     def cuts(self) -> Mapping[str, Cut]:
         if self._sampling and "_cuts" not in vars(self):
             # A signal handler cannot wait for the work that it has interrupted. A resume takes the same samples.
-            return {name: (one.shares, one.sampled) for name, one in self.known.items()}
+            return {name: Cut(one.shares, one.sampled, one.added_sizes) for name, one in self.known.items()}
         return self._cuts
 
     @cached_property
     def _cuts(self) -> dict[str, Cut]:
-        return {
-            name: (shares, self.size_of(name) if self._weighs_union or self._weighs_splits(name) else None)
-            for name, shares in self.fit.shares.items()
-        }
+        cuts = {name: Cut(shares) for name, shares in self.fit.shares.items()}
+        for name, cut in cuts.items():
+            if self._weighs_union or self._weighs_splits(name) or self.lots[name][1:]:
+                first, *later = self._sizes_of_lots(name)
+                cuts[name] = Cut(cut.shares, first, later)
+        return cuts
 
     @property
     def by_rows(self) -> bool:
@@ -95,29 +119,33 @@ class LaneMaker:
         is_streamed = not (source.indexed or chains.fetches_late(source))
         return chains.geometry.sizes_in_tokens and is_streamed and self.fit.shares[name] > 1
 
-    @property
-    def sizes(self) -> dict[str, float]:
+    def sizes(self, lots: slice = slice(None)) -> dict[str, float]:
         """Of an epoch of each source. A union's stored bytes are shared out among its sources by their tokens."""
-        sources = self.chains.sources
-        stored = {name: max(1.0, one.size * one.options.passes) for name, one in sources.items()}
+        passes = {name: one.options.passes for name, one in self.chains.sources.items()}
+        stored = {name: max(1.0, sum(lot.size for lot in own[lots]) * passes[name]) for name, own in self.lots.items()}
         if not self._weighs_union:
             return stored
-        tokens = {name: self.size_of(name).tokens * one.options.passes for name, one in sources.items()}
+        tokens = {name: fsum(one.tokens for one in self._sizes_of_lots(name)[lots]) * passes[name] for name in passes}
         scale = fsum(stored.values()) / max(1, fsum(tokens.values()))
         return {name: max(1.0, each * scale) for name, each in tokens.items()}
 
     @cached_property
-    def sources(self) -> dict[str, Source[Any]]:
-        """As the lanes divide them."""
+    def divided(self) -> dict[str, list[Source[Any]]]:
+        """Each source's lots, as the lanes divide them."""
         return {
-            name: one.weighed(tokens_by_split(one, self.size_of(name))) if self._weighs_splits(name) else one
-            for name, one in self.chains.sources.items()
+            name: [
+                lot.weighed(tokens_by_split(lot, size))
+                for lot, size in zip(own, self._sizes_of_lots(name), strict=True)
+            ]
+            if self._weighs_splits(name)
+            else own
+            for name, own in self.lots.items()
         }
 
     @property
     def first_weights(self) -> dict[str, float]:
         if not self.weights:
-            return self.sizes
+            return self.sizes()
         return dict(zip(self.weights, shares_at(self.weights, [0])[:, 0].tolist(), strict=True))
 
     @cached_property
@@ -125,7 +153,10 @@ class LaneMaker:
         lanes, known = self.chains.layout.lanes, {name: one.shares for name, one in self.known.items() if one.shares}
         if not self.shares_feeds:
             return Fit(dict.fromkeys(self.chains.sources, lanes), None if self.by_rows else lanes)
-        return (fit_to_weights if self.weights else fit_to_union)(self.sizes, lanes, known, self.chains.geometry)
+        # Added files move no cursor to another lane.
+        return (fit_to_weights if self.weights else fit_to_union)(
+            self.sizes(slice(1)), lanes, known, self.chains.geometry
+        )
 
     def stream(self, start: Position, layout: Layout, targets_in: TargetsIn | None = None) -> Mix | Lanes:
         """What gives that rank its rows, once it has been told to `go_to` the start."""
@@ -145,7 +176,7 @@ class LaneMaker:
 
     def alone(self) -> "LaneMaker":
         """For the graph with one lane, which therefore holds every source."""
-        layout = Layout(self.chains.layout.batch_size, together=self.chains.layout.together)
+        layout = replace(self.chains.layout, rank=0, world_size=1, lanes=1)
         known = {name: one.model_copy(update={"shares": None}) for name, one in self.known.items()}
         return replace(self, chains=replace(self.chains, layout=layout), known=known)
 
@@ -175,14 +206,14 @@ class LaneMaker:
         options = self.chains.options
         if self.weights:
             return Turns(cursors, {name: one.points[0][1] for name, one in self.weights.items()}, "tokens", False)
-        parts = {name: size * self.fit.feeds_of(name) / self.fit.shares[name] for name, size in self.sizes.items()}
+        parts = {name: size * self.fit.feeds_of(name) / self.fit.shares[name] for name, size in self.sizes().items()}
         rule: Rule = "union" if options.shuffle else "in_order"
         return Turns(cursors, parts, rule, self.chains.geometry.union_looks_ahead and not self.chains.epochs.rewind)
 
     def _cursor(
         self, windows: Mapping[str, int], epoch: int, targets_in: TargetsIn | None, name: str, number: int
     ) -> Cursor:
-        chains, source, share = self.chains, self.sources[name], LaneId(number, self.fit.shares[name])
+        chains, source, share = self.chains, self.chains.sources[name], LaneId(number, self.fit.shares[name])
         in_a_mix = len(chains.sources) > 1 and not chains.epochs.rewind
         crowded = in_a_mix and share.of > 1 and not self.shares_feeds and source.size < chains.geometry.share_bytes
         on_repeat = partial(self._tell_of_crowding, name) if crowded else None
@@ -190,7 +221,7 @@ class LaneMaker:
         limit = EpochLimit(name, chains.policy, most, source.options.passes, in_a_mix, on_repeat)
         fresh, make_chain = (
             CursorPosition(number, windows[name], epoch, epoch),
-            partial(chains.of_share, source, share, epoch),
+            partial(chains.of_lots, self.divided[name], partial(self.tokens_by_lot, name), share, epoch),
         )
         return Cursor(name, list(chains.sources).index(name), fresh, make_chain, limit, targets_in)
 

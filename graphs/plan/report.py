@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.builder.chains import Buffers
 from tokenloom.graphs.builder.lanes import LaneMaker
-from tokenloom.graphs.builder.sample import tokens_by_split
+from tokenloom.graphs.builder.sample import FaultsMet, tokens_by_split
 from tokenloom.graphs.plan.costs import (
     USE_PREPARE,
     buffers_by_source,
@@ -19,17 +20,20 @@ from tokenloom.graphs.plan.costs import (
     memory_bytes,
 )
 from tokenloom.graphs.plan.course import Course, rows_in_epoch, sizes_of
+from tokenloom.graphs.plan.stepping import Stepping
+from tokenloom.graphs.plan.validation import validation_in
 from tokenloom.nodes.io.sources.shares import LaneId, shares_of
 from tokenloom.nodes.stream.limit import HARMLESS_EPOCHS, LOWER_IT
 from tokenloom.nodes.stream.weights import turning_points
 from tokenloom.schemas.errors import RecordError
+from tokenloom.schemas.ramp import Ramp
 from tokenloom.schemas.state import SourceSize
 
 _MUCH_UNSEEN, _SHORT_REACH = 0.05, 0.1
 
 
-def plan_of(maker: LaneMaker) -> dict[str, Any]:
-    chains, layout = maker.chains, maker.chains.layout
+def plan_of(assembly: Assembly, accumulate: Ramp) -> dict[str, Any]:
+    maker, chains, layout = assembly.lane_maker, assembly.chains, assembly.chains.layout
     _raise_unskipped(maker)
     sizes = sizes_of(maker, chains.sources)
     held = round(sum(rows_in_epoch(maker, sizes).values()), 9)
@@ -40,6 +44,8 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
         name: {
             "tokens": round(size.tokens),
             "exact": size.exact,
+            "files": len(chains.sources[name].files),
+            "added_files": sum(chains.sources[name].selection.added),
             "share": float(course.tokens(name)[-1] / course.edges[-1]),
             "epochs": round(float(course.epochs(name)[-1]), 6),
             "run_tokens": round(course.epochs(name)[-1] * size.tokens),
@@ -52,11 +58,17 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
         for name, size in sizes.items()
     }
     expansions = {name: size.expansion for name, size in sizes.items()}
-    least_lanes = chains.geometry.lanes
+    least_lanes, stepping = chains.geometry.lanes, Stepping.of(maker, accumulate)
+    epoch_rows = chains.epochs.cut(math.ceil(held)) if chains.epochs.rewind else chains.epochs.size or rows
+    end = stepping.over_epochs(epoch_rows, rows)
+    validation, doubts = validation_in(assembly, sizes)
     return {
         "sources": sources,
+        "validation": validation,
         "tokens": rows * maker.budget.row_tokens,
-        "steps": _steps(maker, rows, math.ceil(held)),
+        "steps": end.batches,
+        "optimizer_steps": end.steps,
+        "batch_sizes": _stretches(stepping, rows),
         "world_size": layout.world_size,
         "lanes": layout.lanes,
         "good_lanes": layout.world_size * math.ceil(least_lanes / layout.world_size) if chains.options.repeat else 1,
@@ -68,6 +80,7 @@ def plan_of(maker: LaneMaker) -> dict[str, Any]:
             *_skipped_records(maker, {name: one["epochs"] for name, one in sources.items()}),
             *cost_warnings(maker, expansions),
             *_warnings(maker, sources, course.edges[-1]),
+            *doubts,
         ],
         "timeline": {
             "tokens": course.edges.tolist(),
@@ -85,13 +98,18 @@ def _rows_in_run(maker: LaneMaker, held: float) -> float:
     return min(held, epochs.size or held) if epochs.rewind else epochs.size or held
 
 
-def _steps(maker: LaneMaker, rows: int, held: int) -> int:
-    epochs, batch = maker.chains.epochs, maker.chains.layout.global_batch
-    size = min(held, epochs.size or held) if epochs.rewind else epochs.size or rows
-    if epochs.drop_last and size >= batch:
-        size -= size % batch  # Dropped rows don't count towards the budget.
-    whole, rest = divmod(rows, size)
-    return whole * epochs.steps(size, batch) + epochs.steps(rest, batch)
+def _stretches(stepping: Stepping, rows: int) -> list[dict[str, int]]:
+    """The parts of the run in which a step keeps its size."""
+    starts = sorted({tokens for tokens, _ in (*stepping.sizes.points, *stepping.accumulate.points)})
+    return [
+        {
+            "from_tokens": tokens,
+            "global_batch": stepping.sizes.at(tokens),
+            "accumulate": stepping.accumulate.at(tokens),
+        }
+        for tokens in starts
+        if tokens < max(1, rows * stepping.row_tokens)
+    ]
 
 
 def _work(maker: LaneMaker, name: str, planned: Mapping[str, Any], size: SourceSize, held_bytes: int) -> float:
@@ -107,6 +125,8 @@ def _work(maker: LaneMaker, name: str, planned: Mapping[str, Any], size: SourceS
 def _warnings(maker: LaneMaker, sources: Mapping[str, Any], end: float) -> Iterator[str]:
     if (last := turning_points(maker.weights.values())[-1]) > end:
         yield f"The weights' schedule goes on to {last:,.0f} tokens, but this plan ends at {end:,.0f}. Set max_tokens."
+    if (last := maker.chains.layout.global_sizes.points[-1][0]) >= end:
+        yield f"The schedule of batch_size has a point at {last:,} tokens, but this plan ends at {end:,.0f}."
     for name, one in sources.items():
         most, times = one["max_epochs"], f"Source {name!r} is read {one['epochs']:,.2f} times"
         if most is not None and one["epochs"] > most:
@@ -126,13 +146,19 @@ def _warnings(maker: LaneMaker, sources: Mapping[str, Any], end: float) -> Itera
             )
 
 
+def _faults_met(maker: LaneMaker, name: str) -> FaultsMet:
+    met = [maker.sample_of(name, lot).faults for lot in range(len(maker.lots[name]))]
+    first = [error for one in met for error in one.first]
+    return FaultsMet(first, sum(one.count for one in met), sum(one.in_source for one in met))
+
+
 def _raise_unskipped(maker: LaneMaker) -> None:
     """The first fault that `on_error` does not pass over."""
     on_error = maker.chains.options.on_error
     for name in maker.chains.sources:
         if maker.weights and not any(weight for _, weight in maker.weights[name].points):
             continue
-        for error in map(copy, maker.sample_of(name).faults.first):
+        for error in map(copy, _faults_met(maker, name).first):
             if callable(on_error):
                 on_error(error)
             elif on_error == "raise" or not isinstance(error, RecordError):
@@ -143,7 +169,7 @@ def _skipped_records(maker: LaneMaker, epochs: Mapping[str, float]) -> list[str]
     """Warnings of them, for a run of so many epochs. Raises if this rank would skip more than `max_errors`."""
     options, fit, warnings, surely = maker.chains.options, maker.fit, [], 0.0
     for name, times in epochs.items():
-        if not (met := maker.sample_of(name).faults).count or not times:
+        if not (met := _faults_met(maker, name)).count or not times:
             continue
         own = fit.shares_in(name, maker.chains.layout.own_lanes) / fit.shares[name]
         source = maker.chains.sources[name]
@@ -176,7 +202,7 @@ def _unseen_parts(maker: LaneMaker, sizes: Mapping[str, SourceSize]) -> dict[str
 
 
 def _tokens_by_share(maker: LaneMaker, name: str, size: SourceSize) -> np.ndarray:
-    source, count = maker.sources[name], maker.fit.shares[name]
+    source, count = maker.divided[name][0], maker.fit.shares[name]
     if not size.splits:
         return np.full(count, size.tokens / count)
     # The splits that the sample missed are likely to differ as much as those that it met.

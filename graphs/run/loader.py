@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Generic, NamedTuple, NoReturn, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import get_worker_info
@@ -15,23 +17,25 @@ from typing_extensions import TypeVar
 from tokenloom.graphs.builder.assembly import Assembly, assemble
 from tokenloom.graphs.builder.first_records import check_first_records
 from tokenloom.graphs.builder.ranks import check_rank
+from tokenloom.graphs.builder.validation import Wishes, assembly_of, held_out_of
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.plan.course import check_max_epochs
 from tokenloom.graphs.plan.report import plan_of
-from tokenloom.graphs.run.length import known_steps
+from tokenloom.graphs.run.length import known_rows, known_steps, steps_in_epoch
 from tokenloom.graphs.run.producer import Items, Producer, steps_of
 from tokenloom.graphs.run.standing import Standing
 from tokenloom.graphs.run.stats import stats_of
 from tokenloom.graphs.state.resume import resumed
 from tokenloom.graphs.state.saved import write_state
-from tokenloom.nodes.core.ledger import Ledger
+from tokenloom.nodes.core.ledger import Ledger, log
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.schemas.batch import Batch
-from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.errors import OptionError, printable
 from tokenloom.schemas.options.chat import SftOptions
 from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.position import Position
+from tokenloom.schemas.ramp import Ramp
 
 BatchT = TypeVar("BatchT", default=Batch, covariant=True)
 _NO_BATCH: Any = object()
@@ -60,6 +64,7 @@ class Loader(Generic[BatchT]):
         self._is_busy = self._is_closing = False
         self._producer = Producer(assembly, like)
         self._running: _Running | None = None
+        self._followers = WeakKeyDictionary["_Validation[Any]", Callable[[Assembly], Assembly | None]]()
 
     @property
     def assembly(self) -> Assembly:
@@ -75,7 +80,8 @@ class Loader(Generic[BatchT]):
 
     @property
     def layout(self) -> Layout:
-        return self._at.assembly.chains.layout
+        """With the batch size of the next step."""
+        return self._at.assembly.chains.layout.at(self._at.position.tokens)
 
     @property
     def sources(self) -> Mapping[str, Source[Any]]:
@@ -121,7 +127,9 @@ class Loader(Generic[BatchT]):
     def twin(self, **changes: Any) -> "Loader[BatchT]":
         """Another loader of this graph, at its first batch, with which to look at the data without moving on."""
         blueprint = replace(self.blueprint, options=replace(self.options, **changes))
-        return self._like_this(assemble(blueprint, kept=self.assembly.kept.known))
+        other = Loader[BatchT](assemble(blueprint, kept=self.assembly.kept.known), self._producer)
+        other.convert = self.convert
+        return other
 
     def first_batches(self) -> Iterator[BatchT]:
         """For a trial, so the user's function hears of a bad record only when the run comes to it."""
@@ -138,12 +146,17 @@ class Loader(Generic[BatchT]):
         assembly, position, *_ = self._at
         fingerprint, layout = assembly.fingerprint_of_run(with_cuts=True), assembly.chains.layout
         about = fingerprint, assembly.kept.known, assembly.chains.geometry
-        return write_state(position, layout.lanes, *about, layout.global_batch, layout.rank)
+        return write_state(position, layout.lanes, *about, layout.global_sizes, layout.rank)
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""
         self._stop_between_steps()
-        self._move_to(Standing.at(*resumed(self.assembly, state_dict)))
+        before, at = self.assembly, Standing.at(*resumed(self.assembly, state_dict))
+        is_same = at.assembly.chains.sources == before.chains.sources and at.assembly.kept is before.kept
+        followers = {loader: remake(at.assembly) for loader, remake in self._followers.items() if not is_same}
+        self._move_to(at)
+        for loader, assembly in followers.items():
+            loader.start_anew(assembly)
 
     def verify(self) -> None:
         """Rebuild every cursor of a loaded position now, and raise a StateError if the data there has changed."""
@@ -203,17 +216,41 @@ class Loader(Generic[BatchT]):
 
     def count(self) -> int:
         """Read everything, and give the steps in this epoch or, if endless, in one pass. The position stays."""
-        steps = known_steps(self.assembly.lane_maker, self.position)
-        return steps or self._producer.count(self.assembly, self.position.epoch)
+        maker, position = self.assembly.lane_maker, self.position
+        return known_steps(maker, position) or steps_in_epoch(maker, position, self.rows_in(position.epoch))
 
-    def plan(self) -> dict[str, Any]:
-        """What the whole run will read and cost on this many ranks, from a sample of the data. The position stays."""
+    def rows_in(self, epoch: int) -> int:
+        """Over all ranks. It reads everything, unless their number is known."""
+        return known_rows(self.assembly.lane_maker) or self._producer.count_rows(self.assembly, epoch)
+
+    def plan(self, accumulate: Any = 1) -> dict[str, Any]:
+        """What the whole run will read and cost on this many ranks, from a sample of the data. The position stays.
+
+        `accumulate` is as for `optimizer_steps`.
+        """
         check_first_records(self.blueprint, self.assembly.chains)
-        return plan_of(self.assembly.lane_maker)
+        return plan_of(self.assembly, Ramp.of(accumulate, "accumulate"))
 
-    def validation(self) -> dict[str, "Loader[BatchT]"]:
-        """For each source with a holdout, one pass over what this run holds out. Load a state before calling it."""
-        return {name: self._like_this(assembly) for name, assembly in self.assembly.held_out().items()}
+    def validation(self, max_tokens: float | None = None, batch_size: int | None = None) -> dict[str, "Loader[BatchT]"]:
+        """By source, a loader of what the run holds out of it or, without a holdout, of its validation split.
+
+        Each `iter()` gives the same batches: all, or a shuffled part of `max_tokens` over all ranks. The loaders follow
+        any state that this one loads, also later. `batch_size` is by default the run's largest.
+        """
+        loaders, wishes = dict[str, Loader[BatchT]](), Wishes(max_tokens, batch_size)
+        for name, part in held_out_of(self.assembly).items():
+            if assembly := assembly_of(self.assembly, part, wishes):
+                loaders[name] = loader = _Validation[BatchT](assembly, self._producer)
+                loader.convert, self._followers[loader] = self.convert, partial(assembly_of, part=part, wishes=wishes)
+            elif not part.split:
+                log.warning("%s", printable(f"Source {name!r} is too small for its holdout to give a row."))
+        if not loaders:
+            raise OptionError(
+                "No source holds anything out, or has a validation split. Start the run with a holdout, such as "
+                "holdout=0.001 or, for small files, holdout=10. A folder that was prepared with one has only one side: "
+                'prepare the other with subset="validation".'
+            )
+        return loaders
 
     def close(self) -> None:
         """Stop the worker, and free what has been read. The state stays, and iterating again starts another."""
@@ -236,11 +273,6 @@ class Loader(Generic[BatchT]):
             "A loader cannot be pickled or copied: save its state_dict(), and make a loader in each process. "
             "torch.distributed.checkpoint takes one only at the top level of its dict."
         )
-
-    def _like_this(self, assembly: Assembly) -> "Loader[BatchT]":
-        other = Loader[BatchT](assembly, self._producer)
-        other.convert = self.convert
-        return other
 
     def _refuse_if_busy(self) -> None:
         if self._is_busy:
@@ -342,6 +374,28 @@ class Loader(Generic[BatchT]):
             epochs = {name: source["epochs"] for name, source in sources.items()}
             check_max_epochs(assembly.lane_maker, at.position.tokens, epochs)
             self._checked = assembly
+
+
+class _Validation(Loader[BatchT]):
+    """Each pass is the first, so that scores compare."""
+
+    def __init__(self, assembly: Assembly, like: Producer) -> None:
+        super().__init__(assembly, like)
+        self._start = self._at
+
+    def __iter__(self) -> Iterator[BatchT]:
+        if self._at.phase != "loaded" or not self.position.epoch_row:
+            self.rewind()
+        return super().__iter__()
+
+    def rewind(self) -> None:
+        self._move_to(self._start)
+
+    def start_anew(self, assembly: Assembly | None) -> None:
+        """With what the run holds out under a state that it has loaded."""
+        gone = OptionError("Under the loaded state this source holds nothing out. Call validation() again.")
+        self._start = Standing.at(assembly) if assembly else self._start._replace(error=gone)
+        self.rewind()
 
 
 def _fixed(name: str) -> property:

@@ -9,7 +9,7 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 from tokenloom.graphs.builder.assembly import Assembly
-from tokenloom.graphs.run.length import count_steps
+from tokenloom.graphs.run.length import count_rows
 from tokenloom.graphs.run.worker.client import Launcher, Unfit
 from tokenloom.nodes.core.causes import no_rows
 from tokenloom.nodes.core.keys import key_of
@@ -62,7 +62,7 @@ class Producer:
             )
         yield from copier.ahead(_batches(assembly, position, budget), lambda: False)
 
-    def count(self, assembly: Assembly, epoch: int) -> int:
+    def count_rows(self, assembly: Assembly, epoch: int) -> int:
         assembly.chains.policy.verdicts = {}
         if self._launcher:
             try:
@@ -70,7 +70,7 @@ class Producer:
                     return int(next(worker))
             except Unfit as reason:
                 self._give_up(assembly, reason)
-        return count_steps(assembly.lane_maker, epoch)
+        return count_rows(assembly.lane_maker, epoch)
 
     def _give_up(self, assembly: Assembly, reason: Unfit) -> None:
         if reason.args:
@@ -91,7 +91,7 @@ def _wants_a_worker(assembly: Assembly) -> bool:
 
 
 def _count(assembly: Assembly, epoch: int) -> list[int]:
-    return [count_steps(assembly.lane_maker, epoch)]
+    return [count_rows(assembly.lane_maker, epoch)]
 
 
 def _batches(assembly: Assembly, position: Position, budget: Budget) -> Items:

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from tokenloom.graphs.builder.blueprint import Blueprint
 from tokenloom.graphs.builder.context import Context
+from tokenloom.graphs.state.listings import FEW_FILES, listing_of
 from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.digests import digest, digest_of_files
 from tokenloom.nodes.core.step import GraphStep
@@ -23,7 +24,8 @@ from tokenloom.schemas.options.common import FREE, Options
 from tokenloom.schemas.options.parsing import marked, values_of
 from tokenloom.schemas.state import Fingerprint, SourcePrint
 
-_MOST_FILES_LISTED = 16
+_MOST_FILES_LISTED = 4096
+"""Over all sources, unless the run may gain files. Every rank's state holds the listing."""
 _LONGEST_VALUE = 200
 
 
@@ -32,11 +34,13 @@ def fingerprint_of(
 ) -> Fingerprint:
     options, graph = blueprint.options, blueprint.recipe["graph"]
     shared = _shaping(options, context.geometry)
+    few = sum(len(source.files) for source in context.sources.values()) <= _MOST_FILES_LISTED
+    lists = few or "files" in options.allow_changes
     found = Fingerprint(
         graph=graph if graph == "build" else graph.title().replace("_", ""),
         options=shared,
         tokenizer=context.encoder.fingerprint if context.encoder else None,
-        sources={name: _source_print(source, shared, weights.get(name)) for name, source in context.sources.items()},
+        sources={name: _source_print(one, shared, weights.get(name), lists) for name, one in context.sources.items()},
     )
     for own in declared:
         found.options |= to_jsonable_python(own.fingerprint)
@@ -92,18 +96,21 @@ def _as_json(value: Any) -> Any:
     return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: type(other).__name__)
 
 
-def _source_print(source: Source[Options], shared: Mapping[str, Any], weight: Schedule | None) -> SourcePrint:
+def _source_print(
+    source: Source[Options], shared: Mapping[str, Any], weight: Schedule | None, lists: bool
+) -> SourcePrint:
     own = {name: value for name, value in _shaping(source.options, source.geometry).items() if value != shared[name]}
     if source.indexed and (group := shards_per_group(source)) < len(source.index.files):
         own["shards shuffled together (all, if local and not compressed)"] = group
     if revisions := {file.revision for file in source.files if file.revision is not None}:
         own["revision"] = sorted(revisions)
-    few = len(source.files) <= _MOST_FILES_LISTED
+    added = list(source.selection.added)
     return SourcePrint(
         digest=digest_of_files(source.files),
         files=len(source.files),
         size=source.size,
-        listing={file.name: file.size for file in source.files} if few else None,
+        listing=listing_of(source.files) if lists or added or len(source.files) <= FEW_FILES else None,
+        added=added,
         options=own,
         weight=weight.as_written if weight else None,
         span=source.reading.record_tokens,
@@ -112,9 +119,14 @@ def _source_print(source: Source[Options], shared: Mapping[str, Any], weight: Sc
 
 
 def differences(
-    saved: Fingerprint, now: Fingerprint, allowed: Collection[str], defaults: Mapping[str, Any], tokens: int
+    saved: Fingerprint,
+    now: Fingerprint,
+    allowed: Collection[str],
+    defaults: Mapping[str, Any],
+    tokens: int,
+    files: Mapping[str, str],
 ) -> Iterator[str]:
-    """`tokens` says how far the saved run has come."""
+    """`tokens` says how far the saved run has come, and `files` how those of some sources differ."""
     if saved.graph != now.graph:
         yield f"it was saved by another graph ({saved.graph}, not {now.graph})"
         return
@@ -128,8 +140,7 @@ def differences(
     for name in sorted(saved.sources.keys() & now.sources.keys()):
         before, after = saved.sources[name], now.sources[name]
         if before.digest != after.digest:
-            files, remedy = _changed_files(before, after), _remedy(name, before, after)
-            yield f"the files of source {name!r} changed ({files}){remedy}"
+            yield f"the files of source {name!r} changed {files.get(name, '(one is listed twice)')}"
         yield from (f"in source {name!r}, {change}" for change in _changed_options(before.options, after.options))
     for change, leave in mix_differences(saved, now, tokens):
         if leave not in allowed:
@@ -166,30 +177,7 @@ def _same_shares(before: Mapping[str, Any], after: Mapping[str, Any], tokens: fl
     return all(np.allclose(shares_at(old, *at), shares_at(new, *at), rtol=1e-9, atol=0) for at in places)
 
 
-def _remedy(name: str, before: SourcePrint, after: SourcePrint) -> str:
-    kept = before.listing is None or after.listing is None or before.listing.items() <= after.listing.items()
-    if not (kept and after.files > before.files):
-        return ""
-    weights = "" if after.weight is None else ", with a weight of its own,"
-    return (
-        f". To go on, give {name!r} only its old files, make the added ones a new source{weights} as in "
-        f'data={{"{name}": ..., "added": ...}}, and add "sources" to allow_changes'
-    )
-
-
 def _changed_options(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for name in sorted(saved.keys() | now.keys()):
         if saved.get(name) != now.get(name):
             yield f"{name} was {saved.get(name)!r} and is {now.get(name)!r}"
-
-
-def _changed_files(before: SourcePrint, after: SourcePrint) -> str:
-    if before.listing is None or after.listing is None:
-        return f"{before.files:,} files of {before.size:,} bytes then, {after.files:,} of {after.size:,} now"
-    old, new = before.listing, after.listing
-    changes = [f"{name} is gone" for name in old if name not in new]
-    changes += [f"{name} is new" for name in new if name not in old]
-    changes += [
-        f"{name} had {old[name]:,} bytes and has {new[name]:,}" for name in old if old[name] != new.get(name, old[name])
-    ]
-    return ", ".join(changes) or "their order differs"

@@ -1,13 +1,13 @@
 """From a saved state to the position at which an assembly goes on."""
 
 import math
-import sys
 from collections.abc import Mapping
 from functools import cache
 
 from tokenloom.graphs.builder.assembly import Assembly, assemble
 from tokenloom.graphs.builder.chains import Chains
 from tokenloom.graphs.builder.fit import Fit
+from tokenloom.graphs.plan.stepping import Reached, Stepping
 from tokenloom.graphs.state.equivalents import (
     accept_an_added_stop,
     forget_idle_options,
@@ -16,6 +16,7 @@ from tokenloom.graphs.state.equivalents import (
     with_guessed_keys,
 )
 from tokenloom.graphs.state.fingerprint import defaults_of, differences, mix_differences
+from tokenloom.graphs.state.growth import grown, with_the_states_files
 from tokenloom.graphs.state.migrate import without_mappers
 from tokenloom.graphs.state.move_back import moved_back
 from tokenloom.graphs.state.saved import lanes_in, read_header, read_position
@@ -26,6 +27,7 @@ from tokenloom.nodes.io.sources.index import holdout_key
 from tokenloom.schemas.errors import StateError, printable
 from tokenloom.schemas.geometry import GEOMETRY
 from tokenloom.schemas.position import CUT_AT, CursorPosition, Position, marks_of, state_of
+from tokenloom.schemas.ramp import NEVER, Ramp
 from tokenloom.schemas.rows import Rows
 from tokenloom.schemas.state import READING, Header
 
@@ -39,13 +41,14 @@ def resumed(assembly: Assembly, state: Mapping[str, str]) -> tuple[Assembly, Pos
     whole = {name for name, source in known.items() if source.whole_folders}
     if (header.geometry, whole) != (assembly.chains.geometry, {name for name in names if names[name].whole_folders}):
         assembly = assemble(blueprint, header.geometry, whole)
+    assembly, added, faults = with_the_states_files(assembly, header)
     unsure = with_guessed_keys(header, blueprint) if by_hand else set()
     if by_hand:
         take_steps_from(assembly, header)
     if readings:
         forget_idle_options(assembly, blueprint, header)
         accept_an_added_stop(assembly, header)
-    assembly, position = _carried_over(assembly, header, state)
+    assembly, position = _carried_over(assembly, header, state, faults)
     if by_hand:
         log.warning(
             "The state does not say which nodes made it. These steps are taken to be the same. "
@@ -59,7 +62,7 @@ def resumed(assembly: Assembly, state: Mapping[str, str]) -> tuple[Assembly, Pos
     if readings:
         position = moved_back(assembly, position, readings, not by_hand, unsure)
     _tell_of_other_holdouts(assembly)
-    return assembly, position
+    return grown(assembly, position, added) if added else (assembly, position)
 
 
 def _tell_of_other_holdouts(assembly: Assembly) -> None:
@@ -76,13 +79,15 @@ def _tell_of_other_holdouts(assembly: Assembly) -> None:
             log.warning("%s", printable(f"Source {name!r} keeps the holdout that it began with. {remedy}"))
 
 
-def _carried_over(assembly: Assembly, header: Header, state: Mapping[str, str]) -> tuple[Assembly, Position]:
+def _carried_over(
+    assembly: Assembly, header: Header, state: Mapping[str, str], files: Mapping[str, str]
+) -> tuple[Assembly, Position]:
     """To the mix and the row length that the assembly has."""
     saved, now, layout = header.fingerprint, assembly.fingerprint, assembly.chains.layout
     changes = [change for change, _ in mix_differences(saved, now, math.inf)]
     other_mix, before, seq_len = bool(changes), saved.options.get("seq_len"), now.options.get("seq_len")
-    if causes := _causes(assembly, header, other_mix, before != seq_len):
-        raise StateError(f"The state does not fit this loader: {'; '.join(causes)}.")
+    if causes := _causes(assembly, header, other_mix, before != seq_len, files):
+        raise StateError(printable(f"The state does not fit this loader: {'; '.join(causes)}."))
     position, sources = read_position(state, layout.own_lanes, layout.rank, layout.world_size), saved.sources
     if before != seq_len:
         changes.append(f"seq_len was {before} and is {seq_len}")
@@ -98,22 +103,37 @@ def _carried_over(assembly: Assembly, header: Header, state: Mapping[str, str]) 
     return assembly, position
 
 
-def _causes(assembly: Assembly, header: Header, other_mix: bool, other_length: bool) -> list[str]:
+def _causes(
+    assembly: Assembly, header: Header, other_mix: bool, other_length: bool, files: Mapping[str, str]
+) -> list[str]:
     options = assembly.chains.options
     allowed, defaults = options.allow_changes, defaults_of(options)
-    if causes := list(differences(header.fingerprint, assembly.fingerprint, allowed, defaults, header.tokens)):
+    if causes := list(differences(header.fingerprint, assembly.fingerprint, allowed, defaults, header.tokens, files)):
         return causes
-    rows, ahead = assembly.chains.layout.global_batch, options.skipped(header.step, sys.maxsize)
-    if ahead and header.global_batch not in (None, rows):
+    if why := _why_other_rows_are_skipped(assembly, header):
         return [
-            f"its steps had {header.global_batch} rows and now have {rows}, so skip_steps would name other rows. Keep "
-            "the old size until they are passed or, if you mean steps of the new size, first save a state without them"
+            f"{why}, so skip_steps would name other rows. Keep the old size until they are passed or, if you mean "
+            "steps of the new size, first save a state without them"
         ]
     if other_length and (why := _why_rows_keep_their_length(assembly.chains)):
         return [f'seq_len can change only for concat packing, and {why}. Start a new run for another "seq_len"']
     if other_mix and any(issubclass(step.node, Window) for step in assembly.chains.lane_steps):
         return ["the mix changed, but this graph holds a window of rows from the old mix, which would be lost"]
     return []
+
+
+def _why_other_rows_are_skipped(assembly: Assembly, header: Header) -> str | None:
+    options, now = assembly.chains.options, assembly.chains.layout.global_sizes
+    if header.global_batch is None or not options.skipped(header.step, NEVER):
+        return None
+    before, row_tokens = Ramp.of(header.global_batch), assembly.lane_maker.budget.row_tokens
+    start = Reached(header.step, header.step, header.tokens)
+    last = Stepping(before, row_tokens, False).through(start, NEVER, options.skip_steps[-1]).tokens
+    for tokens in sorted({header.tokens, *(tokens for tokens, _ in (*before.points, *now.points))}):
+        if header.tokens <= tokens <= last and before.at(tokens) != now.at(tokens):
+            where = f" from {tokens:,} tokens on" * (tokens > header.tokens)
+            return f"its steps had {before.at(tokens)} rows{where} and now have {now.at(tokens)}"
+    return None
 
 
 def _why_rows_keep_their_length(chains: Chains) -> str | None:

@@ -13,6 +13,7 @@ from tokenloom.nodes.core.digests import digest
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.position import LanePosition, Position
+from tokenloom.schemas.ramp import Ramp
 from tokenloom.schemas.state import (
     HEADER_KEY,
     LANE_PREFIX,
@@ -34,7 +35,7 @@ def write_state(
     fingerprint: Fingerprint,
     kept: Mapping[str, Any],
     geometry: Geometry,
-    global_batch: int | None = None,
+    global_sizes: Ramp | None = None,
     rank: int = 0,
 ) -> dict[str, str]:
     header = Header(
@@ -44,7 +45,7 @@ def write_state(
         row=position.row,
         epoch_row=position.epoch_row,
         tokens=position.tokens,
-        global_batch=global_batch,
+        global_batch=global_sizes.between(position.tokens).points if global_sizes else None,
         lanes=lanes,
         fingerprint=fingerprint,
         kept=dict(sorted(kept.items())),

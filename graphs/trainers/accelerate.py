@@ -123,7 +123,7 @@ class AcceleratedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def _follow(self, saved: Course) -> None:
         """Only once the loop starts, since a scheduler may be prepared last."""
-        course = saved.laid_out_as(self._laid_out_now())
+        course = saved.laid_out_as(self._laid_out_now(), self.loader.position.tokens)
         schedulers = [one for one in self._accelerator._schedulers if one.step_with_optimizer]
         is_changed = (course.pace, course.ranks) != (saved.pace, saved.ranks)
         self._course = with_schedules(course, saved, (one.scheduler for one in schedulers), is_changed)

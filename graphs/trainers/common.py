@@ -14,9 +14,10 @@ from tokenloom.graphs.model_check.trial import CannotTry
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.state.merge import gather_state
 from tokenloom.graphs.state.saved import read_header
-from tokenloom.graphs.trainers.course import COURSE_KEY, Course
+from tokenloom.graphs.trainers.course import Course
 from tokenloom.schemas.batch import FLASH_KEYS, Batch
 from tokenloom.schemas.errors import OptionError, StateError
+from tokenloom.schemas.state import COURSE_KEY
 
 _FOR_THE_LOSS = {"ref_chosen_logps", "ref_rejected_logps", "consistency", "distill_prob", "context_scores"}
 T = TypeVar("T")
@@ -137,8 +138,9 @@ class Snapshot:
     def step(self) -> int:
         return read_header(self.state).step
 
-    def gather(self) -> dict[str, str]:
-        return gather_state(self) | ({COURSE_KEY: self.course.model_dump_json()} if self.course else {})
+    def gather(self, steps_made: int | None = None) -> dict[str, str]:
+        course = {COURSE_KEY: self.course.but(made=steps_made).model_dump_json()} if self.course else {}
+        return gather_state(self) | course
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """How far a run has come and where it ends, in terms that hold on any number of ranks.
 
 Both are counted in *first steps*: optimizer steps of the size that the run began with. After a resume on twice the
-ranks, each step is worth two of them.
+ranks, each step is worth two of them. Where the run began with a schedule of sizes, a first step has the size that
+this gives it.
 """
 
 import math
@@ -10,13 +11,13 @@ from contextlib import nullcontext
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.ledger import log
 from tokenloom.schemas.errors import StateError
-
-COURSE_KEY = "course"
+from tokenloom.schemas.ramp import Points, Ramp
+from tokenloom.schemas.state import COURSE_KEY
 
 
 class Asked(NamedTuple):
@@ -43,10 +44,19 @@ class Course(BaseModel, frozen=True):
     over: bool = False
     schedules: tuple[tuple[float | None, ...], ...] = ()
     """What tells the user's schedules from others."""
+    ramp: Points = ((0, 1),)
+    """How the size of a first step changes over the run."""
+    ramp_at: PositiveInt = 1
+    """Its value for `pace`."""
+    accumulate: PositiveInt | None = None
+    made: NonNegativeInt | None = None
+    """The optimizer steps that were really made, in a checkpoint of a trainer that counts them."""
 
     @classmethod
     def start(cls, loader: Loader[Any], accumulate: int, ranks: int) -> Self:
-        return cls(step_tokens=_batch_tokens(loader) * accumulate, ranks=ranks, first_ranks=ranks)
+        ramp, size = loader.layout.global_sizes, _batch_tokens(loader) * accumulate
+        course = cls(step_tokens=size, ranks=ranks, first_ranks=ranks, accumulate=accumulate)
+        return course if ramp.constant else course.but(ramp=ramp.points, ramp_at=loader.layout.global_batch)
 
     @classmethod
     def saved_in(cls, state: Mapping[str, str]) -> Self | None:
@@ -58,15 +68,23 @@ class Course(BaseModel, frozen=True):
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def laid_out_as(self, now: "Course") -> Self:
-        change = Fraction(now.step_tokens, self.step_tokens)
-        if change != 1:
+    def laid_out_as(self, now: "Course", tokens: int) -> Self:
+        """After so many of the run's tokens."""
+        course = self._sized(now.step_tokens, tokens)
+        if course.pace != self.pace:
             log.warning(
-                f"An optimizer step is {float(change):.3g} times as large as before this resume. The run's end and "
-                "its learning rate go on by the data, so its number of steps changes."
+                f"An optimizer step is {float(course.pace / self.pace):.3g} times as large as before this resume. The "
+                "run's end and its learning rate go on by the data, so its number of steps changes."
             )
-        resized = self.resized or change != 1
-        return self.but(step_tokens=now.step_tokens, ranks=now.ranks, pace=self.pace * change, resized=resized)
+        resized = self.resized or course.pace != self.pace or _shape(self.ramp, tokens) != _shape(now.ramp, tokens)
+        return course.but(ranks=now.ranks, resized=resized, accumulate=now.accumulate)
+
+    def _sized(self, step_tokens: int, tokens: int) -> Self:
+        ramp_at = Ramp(self.ramp).at(tokens)
+        if (step_tokens, ramp_at) == (self.step_tokens, self.ramp_at):
+            return self
+        change = Fraction(step_tokens * self.ramp_at, self.step_tokens * ramp_at)
+        return self.but(step_tokens=step_tokens, ramp_at=ramp_at, pace=self.pace * change)
 
     def until_step(self, max_steps: int, steps_done: int, before: "Course") -> Self:
         """`max_steps` counts first steps, unless the user has just worked it out anew for the same tokens."""
@@ -91,10 +109,10 @@ class Course(BaseModel, frozen=True):
 
     def batches(self, loader: Loader[Any], accumulate: int) -> Iterator[tuple[Any, Self]]:
         """One pass of the loader or its part before the run's end, each batch with the course after it."""
-        course, batches, size = self, iter(loader), _batch_tokens(loader)
+        course, batches = self, iter(loader)
         counts_tokens = bool(loader.budget.row_tokens)
         while not course.over:
-            before, left = loader.position.tokens, course._batches_left(accumulate)
+            before, size, left = loader.position.tokens, _batch_tokens(loader), course._batches_left(accumulate)
             with loader.ending_at(before + math.ceil(left * size)) if left < 1 and counts_tokens else nullcontext():
                 batch = next(batches, None)
             if batch is None or loader.epoch >= course._end_epoch:
@@ -106,10 +124,15 @@ class Course(BaseModel, frozen=True):
             yield batch, course
 
     def at(self, loader: Loader[Any], accumulate: int) -> Self:
-        """It finds out whether the run is over at the loader's position."""
-        left = self._batches_left(accumulate)
+        """With the pace at the loader's position, and whether the run is over there."""
+        course = (
+            self._sized(_batch_tokens(loader) * accumulate, loader.position.tokens)
+            if loader.layout.ramp or self.ramp[1:]
+            else self
+        )
+        left = course._batches_left(accumulate)
         has_steps = left >= 1 if loader.options.drop_last else left > 0
-        return self.but(over=not has_steps or loader.position.epoch >= self._end_epoch or loader.is_spent())
+        return course.but(over=not has_steps or loader.position.epoch >= self._end_epoch or loader.is_spent())
 
     def _batches_left(self, accumulate: int) -> Fraction | float:
         if self.length is None or not (self.asked.max_steps or (self.asked.epochs or 0) % 1):
@@ -119,6 +142,12 @@ class Course(BaseModel, frozen=True):
     @property
     def _end_epoch(self) -> float:
         return math.inf if self.asked.epochs is None else self.first_epoch + math.ceil(self.asked.epochs)
+
+
+def _shape(points: Points, tokens: int) -> list[tuple[int, Fraction]]:
+    """The changes that are still to come, each as a factor."""
+    (_, now), *later = Ramp(points).between(tokens).points
+    return [(start, Fraction(size, now)) for start, size in later]
 
 
 def _batch_tokens(loader: Loader[Any]) -> int:

@@ -1,6 +1,7 @@
 """A loader under Lightning."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
 from functools import cached_property, partial
@@ -33,14 +34,16 @@ with from_extra("lightning"):
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
+    from tokenloom.graphs.trainers.lightning_losses import LossBySource
+
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
 class LoaderDataModule(LightningDataModule):
     """Takes functions that make the loaders, since a process knows its rank only once Lightning has started it.
 
-    For `normalize`, see `optimizer_steps`. With `check`, it raises what `loader.check` finds in the module's
-    transformers model.
+    `validation` may give a dict of loaders. For `normalize`, see `optimizer_steps`. With `check`, it raises what
+    `loader.check` finds in the module's transformers model. With `loss_by_source`, it logs each source's loss.
     """
 
     trainer: Any
@@ -48,10 +51,11 @@ class LoaderDataModule(LightningDataModule):
     def __init__(
         self,
         train: Callable[[], Loader[Any]],
-        validation: Callable[[], Loader[Any]] | None = None,
+        validation: Callable[[], Loader[Any] | Mapping[str, Loader[Any]]] | None = None,
         *,
         normalize: bool = True,
         check: bool = True,
+        loss_by_source: bool = False,
     ) -> None:
         super().__init__()
         self._make_train, self._make_validation, self._normalize = train, validation, normalize
@@ -63,6 +67,10 @@ class LoaderDataModule(LightningDataModule):
         self._max_steps: int | None = None
         """The user's, from the start of a fit to its end."""
         self._pacing = ExitStack()
+        self._loss_by_source = loss_by_source
+        self.validation_loaders: dict[str, Loader[Any]] = {}
+        self._validated: dict[int, deque[Any]] = {}
+        """For each of those, the info of the batches that Lightning has read and not yet used."""
 
     @cached_property
     def loader(self) -> Loader[Any]:
@@ -72,9 +80,22 @@ class LoaderDataModule(LightningDataModule):
 
     @property
     def info(self) -> BatchInfo:
-        """That of the batch in `training_step`. Lightning's copy of a batch has lost it."""
-        info: BatchInfo = self._read[self._batches.total.ready][1]
+        """That of the batch in `training_step` or `validation_step`. Lightning's copy of a batch has lost it."""
+        info: BatchInfo = (
+            self._info
+            if self.trainer.evaluating or self.trainer.sanity_checking
+            else self._read[self._batches.total.ready][1]
+        )
         return info
+
+    def setup(self, stage: str) -> None:
+        others = [one for one in self.trainer.callbacks if not isinstance(one, LossBySource)]
+        self.trainer.callbacks = [LossBySource(self)] * self._loss_by_source + others
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.trainer.evaluating or self.trainer.sanity_checking:
+            self._info = self._validated[dataloader_idx].popleft()
+        return batch
 
     def train_dataloader(self) -> Passes:
         return Passes(self._begin_pass)
@@ -82,12 +103,23 @@ class LoaderDataModule(LightningDataModule):
     def val_dataloader(self) -> Any:
         if not self._make_validation:
             return []
-        loader = self._checked(self._make_validation())
-        return validation_passes(loader, idle_keys(loader, self._model))
+        made = self._make_validation()
+        self.validation_loaders = dict(made) if isinstance(made, Mapping) else {"": made}
+        passes = {}
+        for number, (name, loader) in enumerate(self.validation_loaders.items()):
+            batches = validation_passes(self._checked(loader), idle_keys(loader, self.model))
+            passes[name] = Passes(partial(self._noting_info, number, batches))
+        return passes if isinstance(made, Mapping) else passes[""]
+
+    def _noting_info(self, number: int, batches: Iterable[Any]) -> Iterator[Any]:
+        self._validated[number] = waiting = deque[Any]()
+        for batch in batches:
+            waiting.append(getattr(batch, "info", None))
+            yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state after the last optimizer step, as a checkpoint holds no gradients. All ranks must call it."""
-        return self._stepped().gather()
+        return self._stepped().gather(self.trainer.global_step if self.trainer else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_checkpointed(self.loader, state_dict, self._step_when_given)
@@ -108,7 +140,7 @@ class LoaderDataModule(LightningDataModule):
             self.trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
 
     @property
-    def _model(self) -> Any:
+    def model(self) -> Any:
         """The outermost part of the module that takes ids."""
         _, *parts = self.trainer.lightning_module.modules()
         return next((one for one in parts if embedding_of(one) and "input_ids" in parameters_of(one)), None)
@@ -149,7 +181,9 @@ class LoaderDataModule(LightningDataModule):
     def _follow(self, fresh: Course) -> None:
         """After a resume with steps of another size, `max_steps` and the schedules go on by the data."""
         trainer, before = self.trainer, (self._course if self.trainer.global_step else None) or fresh
-        course = (before if before.resized else before.but(done=Fraction(trainer.global_step))).laid_out_as(fresh)
+        course = (before if before.resized else before.but(done=Fraction(trainer.global_step))).laid_out_as(
+            fresh, self.loader.position.tokens
+        )
         if trainer.max_steps > 0:
             course = course.until_step(trainer.max_steps, trainer.global_step, before)
         else:
@@ -194,7 +228,7 @@ class LoaderDataModule(LightningDataModule):
 
     def _check_model(self) -> None:
         """Under a strategy that shards, a part of the module cannot be called alone."""
-        strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self._model, False
+        strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self.model, False
         whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
         if model is not None and whole:
             # With a head, an encoder or a teacher beside it, the module has a loss of its own.
@@ -206,7 +240,7 @@ class LoaderDataModule(LightningDataModule):
         self._take_back_unused()
         size, device = self.trainer.accumulate_grad_batches, self.trainer.strategy.root_device
         parts, batches = context_parallel_size(self.loader) or 1, self._recorded(size)
-        batches = fitted(batches, idle_keys(self.loader, self._model))
+        batches = fitted(batches, idle_keys(self.loader, self.model))
         steps = optimizer_steps(batches, size, device, normalize=self._normalize, context_parallel=parts)
         for number, step in enumerate(steps, self.trainer.global_step + 1):
             self._end_after(number, self._read[max(self._read)][0].course)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from statistics import fmean
@@ -10,12 +11,14 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
+from tokenloom.graphs.plan.stepping import Reached, Stepping
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.graphs.run.stats import epochs_by_lane
 from tokenloom.graphs.trainers.common import Snapshot, load_checkpointed, no_saved_state
 from tokenloom.graphs.trainers.course import Asked, Course
 from tokenloom.graphs.trainers.schedules import paced, with_schedules
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.ramp import NEVER, Ramp
 
 STATE_KEY = "tokenloom"
 _DERIVED = "_max_steps_of_the_loader"
@@ -29,7 +32,11 @@ class Tracker(TrainerCallback):
 
     def __init__(self, loader: Loader[Any], args: Any) -> None:
         """It writes the run's steps into `args`, where the Trainer wants them."""
-        self.loader, self._given, self._count = loader, Snapshot(loader.state_dict()), cache(loader.count)
+        self.loader, self._given, self._rows = (
+            loader,
+            Snapshot(loader.state_dict()),
+            cache(lambda: loader.rows_in(loader.position.epoch)),
+        )
         self._pacing = ExitStack()
         if not _max_steps_in(args):
             args.max_steps = max(1, self._steps_left(args, loader.position.epoch))
@@ -45,12 +52,15 @@ class Tracker(TrainerCallback):
         elif from_the_start:
             loader.load_state_dict(self._given.state)
         fresh = Course.start(loader, accumulate, args.world_size).but(first_epoch=loader.start_of_pass().epoch)
-        before = Course.saved_in(state or {}) or (self._inferred(fresh, args, saved) if saved and state else fresh)
-        course, asked = before.laid_out_as(fresh), self._asked(args)
+        asked = self._asked(args)
+        # Where the user has counted no steps, the rate goes by the tokens, whatever schedule the batch size has.
+        first = fresh if asked.max_steps or own_scheduler else fresh.but(ramp=((0, 1),), ramp_at=1)
+        before = Course.saved_in(state or {}) or (self._inferred(first, args, saved) if saved and state else first)
+        course = before.laid_out_as(fresh, loader.position.tokens)
         if asked.max_steps:
             course = course.until_step(asked.max_steps, steps_done, before)
         elif asked != course.asked:
-            left = self._steps_left(args, course.first_epoch)
+            left = self._steps_left(args, course.first_epoch, Ramp(course.ramp), course.ramp_at)
             course = course.but(asked=asked, length=math.ceil(course.done + left * course.pace))
         self.course, self._before, self._accumulate = course.at(loader, accumulate), before, accumulate
         self._own_scheduler = own_scheduler
@@ -66,7 +76,7 @@ class Tracker(TrainerCallback):
 
     def save_in(self, state: TrainerState) -> None:
         """All ranks must call it."""
-        _saved_beside(state)[STATE_KEY] = self._stepped.gather()
+        _saved_beside(state)[STATE_KEY] = self._stepped.gather(state.global_step)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
         scheduler = getattr(others["lr_scheduler"], "scheduler", others["lr_scheduler"])  # Inside DeepSpeed's wrapper.
@@ -79,44 +89,54 @@ class Tracker(TrainerCallback):
             self.course = with_schedules(self.course, self._before, [scheduler], self.course.pace != self._before.pace)
         self._pacing.enter_context(paced(scheduler, lambda: self.course.ticks - self._ticks))
         self.on_step_end(args, state, control)
+        if self.loader.layout.ramp:
+            state.compute_steps(args, state.max_steps)  # type: ignore[no-untyped-call]
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
         self._stepped, self._ticks = Snapshot(self.loader.state_dict(), self.course), self.course.ticks
         course = self.course
-        state.max_steps = state.global_step + course.steps_left
+        left = course.steps_left
+        if left and self.loader.layout.ramp and not course.asked.max_steps:
+            left = max(1, self._steps_left(args, course.first_epoch))
+        state.max_steps = state.global_step + left
         # An endless run is one epoch.
         state.epoch = self._part_of_the_epochs() if self.loader.finite else course.ticks / (course.length or 1)
 
     def _part_of_the_epochs(self) -> float:
         loader, position = self.loader, self.loader.position
-        is_counted = self._count.cache_info().currsize  # A figure for the log is not worth reading the data.
-        rows = loader.options.epoch_size or (is_counted and self._count() * loader.layout.global_batch)
+        is_counted = self._rows.cache_info().currsize  # A figure for the log is not worth reading the data.
+        rows = loader.options.epoch_size or (is_counted and self._rows())
         if rows or not position.epoch_row:
             return position.epoch + min(0.999, position.epoch_row * loader.layout.together / (rows or 1))
         read = fmean(one for own in epochs_by_lane(position).values() for one in own)
         return position.epoch + min(0.999, max(0.0, read - position.epoch))
 
-    def _steps_left(self, args: Any, first_epoch: int) -> int:
-        """Later epochs are taken to be as long as this one, which with packing they are only nearly."""
-        loader, accumulate = self.loader, args.gradient_accumulation_steps
-        position, layout, options = loader.position, loader.layout, loader.options
-        if not loader.finite and options.max_tokens is None:
+    def _steps_left(self, args: Any, first_epoch: int, ramp: Ramp | None = None, ramp_at: int = 1) -> int:
+        """Later epochs are taken to be as long as this one, which with packing they are only nearly.
+
+        With a `ramp`, the batch size changes as that does from `ramp_at`, and not as the loader's.
+        """
+        loader, position, together = self.loader, self.loader.position, self.loader.layout.together
+        if not loader.finite and loader.options.max_tokens is None:
             raise OptionError("The loader is endless. Set max_steps, or make it with max_tokens or repeat=False.")
-        room = loader.budget.rows_left(position.tokens, layout.together) / layout.global_batch
-        if options.max_tokens is not None:
-            room = math.floor(room) if options.drop_last else math.ceil(room)
-        whole, end = (self._count(), first_epoch + args.num_train_epochs) if loader.finite else (room, 1)
-        used = math.ceil(position.epoch_row * layout.together / layout.global_batch) * loader.finite
-        steps, number = 0, position.step
+        accumulate = Ramp.of(args.gradient_accumulation_steps)
+        stepping = Stepping.of(loader.assembly.lane_maker, accumulate, loader.options.skip_steps)
+        if ramp:
+            now = loader.layout.global_batch
+            sizes = Ramp(tuple((tokens, max(1, size * now // ramp_at)) for tokens, size in ramp.points))
+            stepping = replace(stepping, sizes=sizes)
+        whole, end = (self._rows(), first_epoch + args.num_train_epochs) if loader.finite else (NEVER, 1)
+        at, used = Reached(0, position.step, position.tokens), position.epoch_row * together
         for epoch in range(position.epoch * loader.finite, math.ceil(end)):
-            batches = int(min(max(1, whole - used), room))
-            beyond = math.floor(round(max(0, epoch + 1 - end) * math.ceil(whole / accumulate), 6))
-            own = math.ceil((batches - options.skipped(number, number + batches)) / accumulate)
-            steps += max(0, min(own, math.ceil(max(1, whole - used) / accumulate) - beyond))
-            number, room, used = number + batches, room - batches, 0
-            if not room:
+            rows, last = max(1, whole - used), NEVER
+            if epoch + 1 > end:
+                unskipped = replace(stepping, skipped=())
+                beyond = (epoch + 1 - end) * (unskipped.through(at, whole).steps - at.steps)
+                last = unskipped.through(at, rows).steps - math.floor(round(beyond, 6))
+            if not (room := loader.budget.rows_left(at.tokens, together)):
                 break
-        return steps
+            at, used = stepping.through(at, int(min(rows, room)), last), 0
+        return at.steps
 
     def _asked(self, args: Any) -> Asked:
         if max_steps := _max_steps_in(args):

@@ -31,6 +31,7 @@ with from_extra("trainer"):
 
     from tokenloom.graphs.trainers.tracker import STATE_KEY as STATE_KEY
     from tokenloom.graphs.trainers.tracker import Tracker
+    from tokenloom.graphs.trainers.trainer_losses import LossBySource
     from tokenloom.graphs.trainers.weighing import Weighing
 
 _STEPS_ON_A_SHORT_GROUP = "5.27.1"
@@ -48,7 +49,7 @@ _PRIVATE = (
 )
 
 
-class WithLoaders(Weighing):
+class WithLoaders(LossBySource, Weighing):
     """What makes a Trainer, or a subclass of it, take loaders. It treats other data as its parent does."""
 
     loader: Any = None
@@ -185,7 +186,8 @@ class LoaderTrainer(WithLoaders):
     """A Trainer whose `train_dataset` is a loader, and whose `eval_dataset` may be one, or a dict of them.
 
     It sets `args.per_device_train_batch_size`, `args.ignore_data_skip` and, where it is not given, `args.max_steps`.
-    With `check`, it raises what `loader.check` finds when training begins.
+    With `check`, it raises what `loader.check` finds when training begins. With `loss_by_source`, it logs each source's
+    loss in training, and the bits per byte of each evaluation.
     """
 
     def __init__(
@@ -195,6 +197,7 @@ class LoaderTrainer(WithLoaders):
         args: TrainingArguments,
         train_dataset: Loader[Any],
         check: bool = True,
+        loss_by_source: bool = False,
         **others: Any,
     ) -> None:
         only_loaders = all(isinstance(one, Loader) for one in each_of(others.get("eval_dataset")))
@@ -203,6 +206,7 @@ class LoaderTrainer(WithLoaders):
         super().__init__(model, args=args, train_dataset=train_dataset, **others)
         self._refuse_misfit(train_dataset)
         self._follow(tracker, check)
+        self.loss_by_source = loss_by_source
 
 
 def fit_arguments(args: TrainingArguments, loader: Loader[Any]) -> Tracker:

@@ -24,7 +24,11 @@ def digest(text: str) -> str:
 
 def digest_of_files(files: Iterable[DataFile]) -> str:
     """By relative path and size, so that the data may move."""
-    return digest(json.dumps([(file.name, file.size) for file in files]))
+    return digest_of_listing([(file.name, file.size) for file in files])
+
+
+def digest_of_listing(names_and_sizes: list[tuple[str, int]]) -> str:
+    return digest(json.dumps(names_and_sizes))
 
 
 def checksum_of(array: NDArray[Any], start: int = 0) -> int:

@@ -41,20 +41,29 @@ class Batcher(Node[Step]):
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
-        start, layout, epochs = self._start, self.layout, self.epochs
+        start, layout = self._start, self.layout
         self._read, self._drawn = start, start.lanes
         self._stream = self._make_stream(start, layout)
         self._stream.go_to(start.lanes, start.row)
         self._run, self._served = Run(Rows(), [], Rows(), start.row, partial(always, start.lanes)), 0
         self._coming: Ahead[Step] | None = None
-        self._full, self._own_lanes = layout.global_batch // layout.together, layout.own_lanes
-        self._is_finite, self._row_tokens = epochs.finite, layout.together * self._budget.row_tokens
-        affordable = self._budget.rows_left(start.tokens, layout.together) / layout.together
-        self._spent_at = start.row + affordable - (self._full - 1) * epochs.drop_last
-        in_epoch = math.inf if epochs.size is None else max(0, epochs.size // layout.together - start.epoch_row)
+        self._own_lanes = layout.own_lanes
+        self._is_finite, self._row_tokens = self.epochs.finite, layout.together * self._budget.row_tokens
+        self._take_size()
+
+    def _take_size(self) -> None:
+        """Sets up the steps from here to the next change of their size, where a run must end."""
+        at, epochs = self._read, self.epochs
+        layout = self.layout.at(at.tokens)
+        self._batch_size, self._full = layout.batch_size, layout.global_batch // layout.together
+        alike = layout.global_sizes.steps_to_change(at.tokens, self._full * self._row_tokens)
+        self._resized_at = at.row + alike * self._full
+        affordable = self._budget.rows_left(at.tokens, layout.together) / layout.together
+        self._spent_at = at.row + affordable - (self._full - 1) * epochs.drop_last
+        in_epoch = math.inf if epochs.size is None else max(0, epochs.size // layout.together - at.epoch_row)
         if epochs.size is not None and epochs.drop_last and not epochs.rewind:
             in_epoch -= in_epoch % self._full
-        self._limit = start.row + min(in_epoch, affordable)
+        self._limit = min(at.row + min(in_epoch, affordable), self._resized_at)
 
     def let_go(self) -> None:
         """Frees the windows. Only `reset` may follow."""
@@ -106,7 +115,9 @@ class Batcher(Node[Step]):
             lanes, before.epoch, before.step + 1, before.row + found, before.epoch_row + found, tokens
         )
         first = self._served
-        self._served += len(numbers := run.numbers[first : first + self.layout.batch_size])
+        self._served += len(numbers := run.numbers[first : first + self._batch_size])
+        if self._read.row == self._resized_at:
+            self._take_size()
         if numbers:
             return Step(run.rows.part(first, self._served), numbers, before.step, before.epoch, self._read)
         fillers = [row.as_filler() for row in run.spare or self._first_rows()]

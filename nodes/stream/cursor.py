@@ -11,6 +11,7 @@ from tokenloom.nodes.core.node import Node, State, restore
 from tokenloom.nodes.core.row_blocks import Taken, blocks_of, failure
 from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.limit import EpochLimit
+from tokenloom.nodes.stream.lots import Lots
 from tokenloom.nodes.stream.tallies import EPOCH, Note, Place, figures_of
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import StateError
@@ -70,7 +71,7 @@ class Cursor:
                 restore(self.source, state_of(self.began_at.marks))
             except StateError as error:
                 raise StateError(f"Source {self.name!r}: {error}") from None
-            self._blocks = blocks_of(self.source)
+            self._blocks = self.source.blocks() if isinstance(self.source, Lots) else blocks_of(self.source)
 
     def pass_over(self, most: int) -> int:
         """As many of its next rows as need not be made, up to `most`. The next block starts after those."""

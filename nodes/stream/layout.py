@@ -1,7 +1,9 @@
 """How the stream is divided: among lanes and ranks, and into epochs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from tokenloom.schemas.ramp import Ramp
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,12 @@ class Layout:
     lanes: int = 1
     together: int = 1
     """How many consecutive rows of a lane count as one g, and so stay on one rank."""
+    ramp: Ramp | None = None
+    """What `batch_size` follows, if it changes over the run."""
+
+    def at(self, tokens: int) -> "Layout":
+        """That of the step that follows so many tokens."""
+        return replace(self, batch_size=self.ramp.at(tokens)) if self.ramp else self
 
     @property
     def stride(self) -> int:
@@ -28,6 +36,10 @@ class Layout:
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def global_sizes(self) -> Ramp:
+        return (self.ramp or Ramp(((0, self.batch_size),))).times(self.world_size)
+
 
 @dataclass(frozen=True)
 class Epochs:
@@ -40,10 +52,9 @@ class Epochs:
     def finite(self) -> bool:
         return self.rewind or self.size is not None
 
-    def steps(self, rows: int, global_batch: int) -> int:
-        """How many an epoch has, if the stream has that many rows."""
-        steps, rest = divmod(min(rows, self.size or rows), global_batch)
-        return steps + (rest > 0 and not self.drop_last)
+    def cut(self, rows: int) -> int:
+        """How many an epoch has, if the stream has that many."""
+        return min(rows, self.size or rows)
 
 
 @dataclass(frozen=True)
@@ -61,4 +72,4 @@ class Budget:
 
     def is_spent(self, tokens: int, layout: Layout, epochs: Epochs) -> bool:
         """Whether it has no step left after so many tokens."""
-        return self.rows_left(tokens, layout.together) < (layout.global_batch if epochs.drop_last else 1)
+        return self.rows_left(tokens, layout.together) < (layout.at(tokens).global_batch if epochs.drop_last else 1)

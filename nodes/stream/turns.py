@@ -17,6 +17,8 @@ from tokenloom.schemas.position import LanePosition
 from tokenloom.schemas.rows import Rows
 
 Rule = Literal["tokens", "union", "in_order"]
+GROWN = "grown"
+"""Among a lane's turns, it says that a source has gained files since they were saved."""
 
 
 class _Mark(NamedTuple):
@@ -74,7 +76,18 @@ class Turns:
         epochs = {hand.name: hand.epoch for hand in self._hands if hand.name in self._weights}
         self._first_epochs = state["first_epochs"] if same else epochs
         self._round: State = state["round"] if same and "round" in state else {"epoch": 0, "weights": self._weights}
+        if state.get(GROWN) and self._rule == "union":
+            self._first_epochs = epochs | state.get("first_epochs", {})
+            self._share_out_the_rest(state.get("round", self._round)["epoch"])
         return self._places({})(0)
+
+    def _share_out_the_rest(self, epoch: int) -> None:
+        """What is left of each source decides their turns up to the end of this epoch."""
+        left = {}
+        for cursor in (cursor for cursor in self.cursors if cursor.name in self._weights):
+            done = cursor.began_at.epochs - self._first_epochs[cursor.name] - epoch
+            left[cursor.name] = max(1, self._weights[cursor.name] * min(1, 1 - done))
+        self._served, self._round = dict.fromkeys(self._weights, 0), {"epoch": epoch, "weights": left, "partial": True}
 
     def pass_over(self, most: int) -> int:
         """Whose turn it is depends on every row."""
@@ -90,7 +103,8 @@ class Turns:
                 hand.mark = hand.mark._replace(coming_epoch=coming)
                 self._tell_of_a_long_wait(hand)
             elif self._looks_ahead and epoch > self._round["epoch"]:
-                self._round = {"epoch": epoch, "weights": {name: max(1, n) for name, n in self._served.items()}}
+                measured = {name: max(1, tokens) for name, tokens in self._served.items()}
+                self._round = {"epoch": epoch, "weights": self._weights if "partial" in self._round else measured}
                 self._served = dict.fromkeys(self._weights, 0)
             elif block.error is None:
                 level = [hand] if coming != hand.mark.coming_epoch else running

@@ -22,6 +22,7 @@ from pydantic.json_schema import SkipJsonSchema
 from tokenloom.schemas.errors import DataError, OptionError
 from tokenloom.schemas.geometry import Geometry
 from tokenloom.schemas.memory import wrapped
+from tokenloom.schemas.ramp import SizeOrPoints
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -105,8 +106,8 @@ class Options(ReadOptions):
     {"web": {"data": ..., "weight": 0.7}, ...}."""
     tokenizer: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "null"]})] = None
     """A hub name, a folder or a loaded tokenizer, which is never modified."""
-    batch_size: Annotated[PositiveInt, FREE]
-    """Rows per rank."""
+    batch_size: Annotated[SizeOrPoints, FREE]
+    """Rows per rank, or a schedule of them: [[tokens, rows], ...]."""
     seed: int = 0
     """The seed of the shuffle and of random masks."""
     shuffle: bool = True
@@ -131,7 +132,7 @@ class Options(ReadOptions):
     """Raise an error rather than read a source more often."""
     skip_steps: Annotated[tuple[NonNegativeInt, ...], WrapValidator(_ascending), FREE] = ()
     """Leave out the batches with these `info.step`, such as range(1000, 1010). It holds through any resume."""
-    allow_changes: Annotated[tuple[Literal["weights", "sources", "seq_len"], ...], _ONE_OR_MANY, FREE] = ()
+    allow_changes: Annotated[tuple[Literal["weights", "sources", "seq_len", "files"], ...], _ONE_OR_MANY, FREE] = ()
     """Let a loaded state differ in these."""
     rank: Annotated[NonNegativeInt | None, FREE] = None
     """The data-parallel rank. By default from torch.distributed, else torchrun's variables, else 0."""

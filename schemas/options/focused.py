@@ -53,7 +53,7 @@ class FocusedOptions(Options):
         super().__post_init__()
         if self.pad_documents and not self.doc_aware:
             raise OptionError('pad_documents pads to the length of a slot, so it needs packing="doc_aware".')
-        if self.batch_size % self.slot_rows:
+        if isinstance(self.batch_size, int) and self.batch_size % self.slot_rows:
             raise OptionError(
                 f'packing="{self.packing}" keeps {self.slot_rows} rows together on one rank, so '
                 f"batch_size={self.batch_size} must be a multiple of {self.slot_rows}."

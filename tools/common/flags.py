@@ -33,6 +33,11 @@ Words = Annotated[
 ]
 """The type of a command's first parameter, `words`, which takes all that the command's own options don't."""
 
+Accumulate = Annotated[
+    Any,
+    typer.Option(parser=yaml.safe_load, metavar="N", help="The batches in an optimizer step, or [[tokens, N], ...]."),
+]
+
 TAKES_FLAGS = {"ignore_unknown_options": True}
 """The `context_settings` of a command that takes `Words`."""
 

@@ -9,14 +9,15 @@ import typer
 from rich.text import Text
 
 from tokenloom.schemas.errors import OptionError
-from tokenloom.tools.common.flags import Target, Words, recipe_from_words, recipe_of
+from tokenloom.tools.common.flags import Accumulate, Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.loaders import loader_to_view, without_loss_notices
 from tokenloom.tools.common.terminal import AsJson, plain, progress, say, say_json
+from tokenloom.tools.inspect.optimizer_step import batches_of
 from tokenloom.tools.inspect.page import page_of
 from tokenloom.tools.inspect.replay import doubt_about_layout, own_start, replay
 from tokenloom.tools.inspect.spans import RowView, Span, Speller
 from tokenloom.tools.inspect.view import BatchView, Charts, View
-from tokenloom.tools.state.files import read_state
+from tokenloom.tools.state.files import Saved, opened
 
 _SPAN_TOKENS = 128
 _CHART_ROWS = 1000
@@ -27,21 +28,31 @@ def inspect(
     target: Target,
     data: Any = None,
     *,
-    state: Mapping[str, str] | None = None,
+    state: Saved | None = None,
     step: int | None = None,
+    optimizer_step: int | None = None,
+    accumulate: Any = None,
     batches: int = 1,
     span_tokens: int = _SPAN_TOKENS,
     html: str | os.PathLike[str] | None = None,
     sample: int = _CHART_ROWS,
     **options: Any,
 ) -> View:
-    """The batches from `step` on, of `rank` or else of every rank. `html` names a page to write, with charts."""
-    recipe, state = recipe_of(target, data, **options), state or own_start(target)
-    if "batch_size" not in recipe and (step or state):
+    """The batches from `step` on, or those of `optimizer_step`, for `rank` or else for every rank.
+
+    `html` names a page to write, with charts.
+    """
+    recipe, state = recipe_of(target, data, **options), opened(state) if state else own_start(target)
+    if optimizer_step is not None and step is not None:
+        raise OptionError("Pass either step, which counts batches, or optimizer_step.")
+    if "batch_size" not in recipe and (step or state or optimizer_step):
         raise OptionError("Which rows a step holds depends on the run's batch size. Pass it, and its world size.")
     first = loader_to_view(recipe, prefetch=0, workers=0)
     view = View(recipe.get("graph") or recipe["preset"], repr(first).split("\n"), [], [])
     recipe["tokenizer"] = first.encoder
+    if optimizer_step is not None:
+        with without_loss_notices(), loader_to_view(recipe, prefetch=0, workers=0) as loader:
+            step, batches = batches_of(loader, state, optimizer_step, accumulate)
     ranks = [first.layout.rank] if "rank" in recipe else range(first.layout.world_size)
     with without_loss_notices(), progress("steps") as advance:
         for rank in ranks:
@@ -64,6 +75,8 @@ def command(
     words: Words,
     state: Annotated[list[Path] | None, typer.Option(help="A saved state. Repeat it for each rank's file.")] = None,
     step: Annotated[int | None, typer.Option(min=0, help="The step, from 0. By default, the state's next.")] = None,
+    optimizer_step: Annotated[int | None, typer.Option(help="Show the batches of this optimizer step, from 1.")] = None,
+    accumulate: Accumulate = None,
     batches: Annotated[int, typer.Option(min=0, help="How many steps to show.")] = 1,
     span_tokens: Annotated[int, typer.Option(min=0, help="Shorten longer runs of text. 0 shows all.")] = _SPAN_TOKENS,
     html: Annotated[Path | None, typer.Option(help="Write a page, with charts, to this file.")] = None,
@@ -71,8 +84,13 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show the graph, and batches as text with their records' lines."""
-    recipe, saved = recipe_from_words(words), read_state(*state) if state else None
-    view = inspect(recipe, state=saved, step=step, batches=batches, span_tokens=span_tokens, html=html, sample=sample)
+    which: dict[str, Any] = {
+        "step": step,
+        "optimizer_step": optimizer_step,
+        "accumulate": accumulate,
+        "batches": batches,
+    }
+    view = inspect(recipe_from_words(words), state=state, span_tokens=span_tokens, html=html, sample=sample, **which)
     if as_json:
         say_json(view)
         return

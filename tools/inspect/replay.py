@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.geometry import GEOMETRY
+from tokenloom.schemas.ramp import NEVER
 from tokenloom.schemas.state import HEADER_KEY
 
 if TYPE_CHECKING:
@@ -77,14 +78,15 @@ def _agrees(saved: object, reached: object) -> bool:
 
 
 def doubt_about_layout(loader: "Loader", state: Mapping[str, str]) -> str | None:
-    """A state does not hold the batch size, but its first epoch shows the mean."""
+    """A state does not hold the earlier batch sizes, but its first epoch shows the mean."""
+    from tokenloom.graphs.plan.stepping import Reached, Stepping
     from tokenloom.graphs.state.saved import read_header
 
-    header, layout = read_header(state), loader.layout
-    rows = header.row * layout.together
-    if header.epoch or rows == header.step * layout.global_batch:
+    header, stepping = read_header(state), Stepping.of(loader.assembly.lane_maker)
+    rows, now = header.row * loader.layout.together, stepping.through(Reached(), NEVER, header.step).rows
+    if header.epoch or rows == now:
         return None
     return (
         f"The run took {rows / header.step:,g} rows a step, but this batch size and world size take "
-        f"{layout.global_batch:,}. Unless the run changed them, pass its own."
+        f"{now / header.step:,g}. Unless the run changed them, pass its own."
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.tools.common.html import render
 
-SOURCE_COLUMNS = ("source", "tokens", "share", "drawn", "epochs", "lanes")
+SOURCE_COLUMNS = ("source", "tokens", "share", "drawn", "epochs", "lanes", "files")
 _WIDTH, _HEIGHT = 800, 220
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -66,6 +66,7 @@ def source_figures(plan: Mapping[str, Any]) -> list[tuple[str, ...]]:
             short(one["run_tokens"]),
             f"{one['epochs']:,.2f}" + (f" of {one['max_epochs']:g}" if one["max_epochs"] else ""),
             f"{one['lanes']:,}",
+            f"{one['files']:,}" + (f" ({one['added_files']:,} added)" if one["added_files"] else ""),
         )
         for name, one in plan["sources"].items()
     ]
@@ -75,12 +76,26 @@ def run_figures(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("tokens", short(plan["tokens"])),
         ("steps", f"{plan['steps']:,}"),
+        *[("optimizer steps", f"{plan['optimizer_steps']:,}")] * (plan["optimizer_steps"] != plan["steps"]),
+        *map(_size_figures, plan["batch_sizes"]),
+        *((f"validation of {name}", _validation_figure(one)) for name, one in plan["validation"].items()),
         ("ranks", f"{plan['world_size']:,}"),
         ("lanes", f"{plan['lanes']:,}"),
         ("good lanes for these ranks", f"{plan['good_lanes']:,}"),
         ("buffers on each rank", f"{plan['memory_bytes'] / 2**20:,.0f} MiB"),
         ("tokenized for each token used", f"{plan['repeated_work']:.2f}"),
     ]
+
+
+def _size_figures(stretch: Mapping[str, int]) -> tuple[str, str]:
+    batches = f"{stretch['accumulate']:,} x " * (stretch["accumulate"] > 1)
+    since = f" from {short(stretch['from_tokens'])} tokens" * (stretch["from_tokens"] > 0)
+    return f"rows in a step{since}", f"{batches}{stretch['global_batch']:,}"
+
+
+def _validation_figure(one: Mapping[str, Any]) -> str:
+    what = f"split {one['split']!r}" if one["split"] else f"holdout {one['holdout']:g}"
+    return f"{'' if one['exact'] else 'about '}{short(one['tokens'])} tokens ({what})"
 
 
 def page_of(plan: Mapping[str, Any]) -> str:

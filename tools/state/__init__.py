@@ -12,10 +12,7 @@ from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.position import LanePosition
 from tokenloom.tools.common.flags import TAKES_FLAGS, Target, Words, recipe_from_words, recipe_of
 from tokenloom.tools.common.terminal import BAD_DATA, AsJson, say, say_json, say_table
-from tokenloom.tools.state.files import read_state
-
-Saved = Mapping[str, str] | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-"""A state, the path of one, or the paths of the ranks' states."""
+from tokenloom.tools.state.files import Saved, opened, read_state
 
 Paths = Annotated[list[Path], typer.Argument(help="JSON, torch.save files or a distributed checkpoint's folder.")]
 
@@ -27,7 +24,7 @@ def show(state: Saved) -> dict[str, Any]:
     from tokenloom.graphs.run.stats import stats_of
     from tokenloom.graphs.state.saved import lanes_in, read_header, read_position
 
-    state = _opened(state)
+    state = opened(state)
     header, position = read_header(state), read_position(state, lanes_in(state))
     cursors = [
         {"lane": number, "source": name, **given._asdict(), "position": _describe(lane, name)}
@@ -52,7 +49,7 @@ def check(state: Saved, target: Target, data: Any = None, **options: Any) -> str
     """Why the state would not resume under a recipe, or None if it would. It reads the data at each cursor."""
     from tokenloom.graphs.recipe import loader_of
 
-    state = _opened(state)
+    state = opened(state)
     recipe = (
         {"batch_size": 1, "world_size": 1}
         | recipe_of(target, data, **options)
@@ -69,12 +66,6 @@ def check(state: Saved, target: Target, data: Any = None, **options: Any) -> str
     except StateError as error:
         return str(error)
     return None
-
-
-def _opened(state: Saved) -> Mapping[str, str]:
-    if isinstance(state, Mapping):
-        return state
-    return read_state(state) if isinstance(state, str | os.PathLike) else read_state(*state)
 
 
 def _describe(lane: LanePosition, source: str) -> str:

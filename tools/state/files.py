@@ -5,12 +5,12 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenloom.schemas.errors import OptionError, StateError
-from tokenloom.schemas.state import HEADER_KEY, LANE_PREFIX
+from tokenloom.schemas.state import COURSE_KEY, HEADER_KEY, LANE_PREFIX
 
 _IN_A_CHECKPOINT = (
     ".metadata",  # torch.distributed.checkpoint
@@ -18,6 +18,16 @@ _IN_A_CHECKPOINT = (
     "custom_checkpoint_*.pkl",  # Accelerate
     "meta.pt",  # Lightning, beside sharded weights
 )
+
+
+Saved = Mapping[str, str] | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""A state, the path of one, or the paths of the ranks' states."""
+
+
+def opened(state: Saved) -> Mapping[str, str]:
+    if isinstance(state, Mapping):
+        return state
+    return read_state(state) if isinstance(state, str | os.PathLike) else read_state(*state)
 
 
 def read_state(*paths: str | os.PathLike[str]) -> dict[str, str]:
@@ -77,7 +87,7 @@ def _states_in(value: Any, where: str) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _is_state_key(key: object) -> bool:
-    return key == HEADER_KEY or str(key).startswith(LANE_PREFIX)
+    return key in (HEADER_KEY, COURSE_KEY) or str(key).startswith(LANE_PREFIX)
 
 
 def _load(file: Path | io.BytesIO) -> Any:

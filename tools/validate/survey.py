@@ -135,17 +135,16 @@ class _Survey:
         own = {"data": self._data_of(name), "tokenizer": self._whole.encoder, "on_error": self._faults}
         # In a mix, an option may be meant for another source alone.
         own |= unused_options(self._whole.sources[name])
-        if any("global_batch" in step.parameters for step in self._whole.assembly.chains.lane_steps):
-            # Its rows depend on the number of slots.
+        if self._whole.blueprint.depends_on_batch_size:
             own["batch_size"] = self._whole.layout.global_batch
         return loader_to_view(self._recipe, **_ONE_PASS, **order, **own)
 
     def _steps(self, sources: list[SourceTotals]) -> int | None:
-        from tokenloom.nodes.stream.layout import Epochs
+        from tokenloom.graphs.plan.stepping import Stepping
 
         options, rows = self._whole.options, self._stream_rows
         if options.epoch_size and (options.repeat or any(source.weight for source in sources)):
             rows = options.epoch_size
         elif not all(source.complete for source in sources):
             return None
-        return Epochs(size=options.epoch_size, drop_last=options.drop_last).steps(rows, self._whole.layout.global_batch)
+        return Stepping.of(self._whole.assembly.lane_maker).batches(self._whole.assembly.chains.epochs.cut(rows))

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from copy import copy
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -47,10 +48,10 @@ class Index:
         self.tables = dict(
             zip(files, at_once(table_of, files) if self.is_remote else map(table_of, files), strict=True)
         )
-        self._expected: dict[Hashable, list[int]] = {}
-        self._started: dict[Hashable, set[int]] = {}
+        self._expected: dict[Hashable, dict[Place, int]] = {}
+        self._started: dict[Hashable, dict[Place, int]] = {}
+        """The size of each shard that a reader wants, by its first row."""
         self._lock = threading.Lock()
-        self.direct = all(table.direct for table in self.tables.values())
         self.files: list[DataFile] = []
         firsts, counts, sizes = [], [], []
         for file, table in self.tables.items():
@@ -67,8 +68,21 @@ class Index:
         self._table = tuple(self.tables)
         number_of = {file: number for number, file in enumerate(self._table)}
         self._file_numbers = np.array([number_of[file] for file in self.files], np.int32)
+        self._add_up(files)
+
+    def _add_up(self, files: Sequence[DataFile]) -> None:
+        self.direct = all(self.tables[file].direct for file in files)
         self.rows = int(self.counts.sum())
         self.rows_used = self.rows - int(self.counts[[file.left_out for file in self.files]].sum())
+
+    def of(self, files: Sequence[DataFile]) -> "Index":
+        """That of some of its files. The two share their tables and their downloads."""
+        part, wanted = copy(self), set(files)
+        own = [shard for shard, file in enumerate(self.files) if file in wanted]
+        part.files, part._file_numbers = [self.files[shard] for shard in own], self._file_numbers[own]
+        part.firsts, part.counts, part.sizes = self.firsts[own], self.counts[own], self.sizes[own]
+        part._add_up(files)
+        return part
 
     def origins(self, shards: NDArray[np.intp], rows: NDArray[np.int64]) -> Origins:
         """Of rows that are counted from their shard's first. All share one table of files."""
@@ -77,7 +91,9 @@ class Index:
     def expect(self, reader: Hashable, shards: list[int]) -> None:
         """Says which shards a reader wants soon. The next `fetch` starts on them, so skipped rows cost nothing."""
         with self._lock:
-            self._expected[reader] = shards
+            self._expected[reader, self.files[0]] = {
+                (self.files[shard], self.firsts.item(shard)): self.sizes.item(shard) for shard in shards
+            }
 
     def fetch(self, places: Sequence[Place]) -> list[Any]:
         """The records at these places. A bad one is a RecordError in its place."""
@@ -96,14 +112,14 @@ class Index:
         with self._lock:
             while self._expected:
                 reader, shards = self._expected.popitem()
-                before, self._started[reader] = self._started.get(reader, set()), set(shards)
+                before, self._started[reader] = self._started.get(reader, {}), shards
                 # In a small cache they would evict the shards in use.
-                if sum(self.sizes[list(own)].sum() for own in self._started.values()) <= self._cache_bytes // 2:
+                if sum(sum(own.values()) for own in self._started.values()) <= self._cache_bytes // 2:
                     for shard in shards:
-                        if shard not in before and (pieces := pieces_of(self.files[shard])):
-                            pieces.background.start(partial(self._download, shard))
+                        if shard not in before and (pieces := pieces_of(shard[0])):
+                            pieces.background.start(partial(self._download, *shard))
 
-    def _download(self, shard: int) -> None:
+    def _download(self, file: DataFile, row: int) -> None:
         """Any fault is met again when a row is wanted."""
         with uncounted():
-            self.tables[self.files[shard]].fetch([int(self.firsts[shard])])
+            self.tables[file].fetch([row])

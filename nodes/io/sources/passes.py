@@ -9,7 +9,7 @@ import numpy as np
 from torchdata.nodes import BaseNode
 
 from tokenloom.nodes.core.keys import key_of, keyed, uniform
-from tokenloom.nodes.core.node import Stage, State
+from tokenloom.nodes.core.node import Map, Stage, State
 from tokenloom.nodes.core.window import epochs_done
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.schemas.items import Places, RawRecords
@@ -57,6 +57,19 @@ class Passes(Stage[Block, Block]):
         seed = self._data.options.seed
         drawn = uniform(*keyed(block.origins, lambda file: key_of(seed, "repeats", file.source, file.name)))
         return block.take(np.flatnonzero(drawn < share).tolist())
+
+
+class Dated(Map[Block, Block]):
+    """Gives blocks this epoch, whichever decided their order."""
+
+    costly = False
+
+    def __init__(self, source: BaseNode[Block], epoch: int) -> None:
+        super().__init__(source)
+        self._epoch = epoch
+
+    def apply(self, item: Block) -> Block:
+        return replace(item, epoch=self._epoch)
 
 
 def one_epoch(make_pass: Callable[[int], BaseNode[Any]], source: Source[Options], epoch: int) -> BaseNode[Any]:

@@ -1,10 +1,10 @@
 """A named set of files, with the options by which it is read."""
 
-import posixpath
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -17,8 +17,8 @@ from tokenloom.nodes.io.sources.in_memory import select_in_memory
 from tokenloom.nodes.io.sources.index import Index
 from tokenloom.nodes.io.sources.split_field import SplitField
 from tokenloom.nodes.io.storage.listing import select_files
-from tokenloom.nodes.io.storage.selection import Selection
-from tokenloom.schemas.files import Split
+from tokenloom.nodes.io.storage.selection import Selection, common_folder, name_below
+from tokenloom.schemas.files import DataFile, Split
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.memory import InMemory
 from tokenloom.schemas.options.common import Options
@@ -47,7 +47,8 @@ class Source(Generic[OptionsT]):
         turn = _turn_bytes(options, geometry)
         self.reading = replace(reading or Reading(), options=options, geometry=geometry, block_bytes=turn)
         selection = selection or _selection(name, options, whole_folders)
-        self.selection = Selection(selection.files, selection.groups, selection.used_options, selection.pieces)
+        root = common_folder(selection.files) if selection.root is None else selection.root
+        self.selection = replace(selection, found=[], named=set(), root=root)
         """By which a worker makes the same source without listing it again."""
         self.files, self.pieces = selection.files, selection.pieces
         self.file_groups = selection.groups
@@ -55,14 +56,28 @@ class Source(Generic[OptionsT]):
         formats = {file.format for file in self.files}
         self.used_options = selection.used_options | {_OPTION_OF[one] for one in formats & _OPTION_OF.keys()}
         """Which of the options for some kinds of data its files have a use for."""
-        folders = {file.path.rpartition("/")[0].lstrip("/") for file in self.files}
-        depth = len(folder.split("/")) if (folder := posixpath.commonpath(list(folders))) else 0
         for file in self.files:
-            file.source, file.name = name, "/".join([*filter(None, file.path.split("/"))][depth:])
+            file.source, file.name = name, name_below(root, file.path)
         self.size = sum(file.size for file in self.files)
         self.left_out = any(file.left_out for file in self.files)
         self.split_field = SplitField(self.files, options, self.reading)
         self.holdout_ends: dict[str, float] = {}
+        self._whole: Self | None = None
+
+    def lots(self) -> list[Self]:
+        """The files that the run began with, and those that joined at each later time, as sources of this name."""
+        if not (added := self.selection.added):
+            return [self]
+        edges = np.cumsum([0, len(self.files) - sum(added), *added]).tolist()
+        return [self._with_only(self.files[start:stop]) for start, stop in pairwise(edges)]
+
+    def _with_only(self, files: list[DataFile]) -> Self:
+        lot = self.read_as(self.reading)
+        for name in "splits", "split_sizes":
+            vars(lot).pop(name, None)
+        lot.files, lot.size, lot._whole = files, sum(file.size for file in files), self
+        lot.selection = replace(self.selection, files=files, added=())
+        return lot
 
     @property
     def rows_used(self) -> int:
@@ -80,10 +95,14 @@ class Source(Generic[OptionsT]):
 
     @cached_property
     def index(self) -> Index:
+        if self._whole:
+            return self._whole.index.of(self.files)
         return Index(self.files, self.reading, self.options.holdout, self.options.subset)
 
     @cached_property
     def splits(self) -> list[Split]:
+        if self.selection.added:
+            return [split for lot in self.lots() for split in lot.splits]
         options, geometry = self.options, self.geometry
         size = max(options.shuffle_window // geometry.open_splits, geometry.least_split_bytes)
         size = min(size, geometry.most_split_bytes)
@@ -108,7 +127,7 @@ class Source(Generic[OptionsT]):
         """The same files, with other fields or another span."""
         other = copy(self)
         vars(other).pop("index", None)
-        other.reading, other.holdout_ends = reading, {}
+        other.reading, other.holdout_ends, other._whole = reading, {}, None
         return other
 
     def weighed(self, tokens: Sequence[float]) -> Self:

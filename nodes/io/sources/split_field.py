@@ -62,9 +62,10 @@ class SplitField:
         ignored = getattr(options, "ignore_fields", None) or ()
         self.applies = self._wanted != ALL and _LACKS_IT(ignored)
         self._has_some = False
+        self._unwanted: set[tuple[str | None, DataFile]] = set()
         self._whole: dict[DataFile, bool] = {}
         self._tables: dict[DataFile, Table] = {}
-        self._rows_kept: int | None = None
+        self._rows_kept: dict[Index, int] = {}
 
     def is_chosen(self, file: DataFile) -> bool:
         """Whether the file is of the wanted split by a name or a card, so that its records need not say so."""
@@ -93,18 +94,27 @@ class SplitField:
         with uncounted(silent=True):
             return any(chosen_as(file) or (self.applies and _split_of(record)) for record, file in sample)
 
-    def refuse_if_none_is_left(self) -> None:
-        if self._has_some:
-            return
-        found: set[tuple[str | None, DataFile]] = set()
+    @property
+    def leaves_out_validation(self) -> bool:
+        """Whether a record that says it is of a held-out split is never kept."""
+        by_name = any(is_held_out(name) for file in self._files for name in _names_of(file))
+        return self.applies and is_training(self._wanted) and not by_name and not self._filter_chooses
+
+    def has_any(self) -> bool:
+        """Whether a sample has a record of the wanted split."""
         with uncounted(silent=True):
-            for record, file in self._sample(self._files):
-                if (pair := (_split_of(record), file)) not in found:
+            for record, file in () if self._has_some else self._sample(self._files):
+                if (pair := (_split_of(record), file)) not in self._unwanted:
                     if self._is_wanted(*pair) or self._is_read_whole(file):
                         self._has_some = True
-                        return
-                    found.add(pair)
-        file, choices = self._files[0], listed(sorted({split for split, _ in found if split}))
+                        break
+                    self._unwanted.add(pair)
+        return self._has_some
+
+    def refuse_if_none_is_left(self) -> None:
+        if self.has_any():
+            return
+        file, choices = self._files[0], listed(sorted({split for split, _ in self._unwanted if split}))
         by_name = "Name the files themselves and pass" if chosen_as(file) else "Pass"
         raise OptionError(
             f"No record of the split {self._wanted!r} was found in source {file.source!r} ({printable(file.url)}"
@@ -134,12 +144,13 @@ class SplitField:
         """The first call reads the column, if there is one."""
         if not self.is_column_of(index):
             return index.rows_used
-        if self._rows_kept is None:
+        if index not in self._rows_kept:
             shards = zip(index.files, index.firsts.tolist(), (index.firsts + index.counts).tolist(), strict=True)
             places = ((file, row) for file, first, stop in shards if not file.left_out for row in range(first, stop))
             blocks = iter(lambda: list(islice(places, _ROWS_AT_ONCE)), [])
-            self._rows_kept = index.rows_used - sum((self.kept_rows(block) or []).count(False) for block in blocks)
-        return self._rows_kept
+            dropped = sum((self.kept_rows(block) or []).count(False) for block in blocks)
+            self._rows_kept[index] = index.rows_used - dropped
+        return self._rows_kept[index]
 
     def _is_wanted(self, split: str | None, file: DataFile) -> bool:
         if split is not None and is_of(split, self._wanted):

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from tokenloom.schemas.errors import OptionError, printable
 
-TRAIN = "train"
+TRAIN, VALIDATION = "train", "validation"
 ALL = "all"
 SPLIT_FIELDS = ("split", "Split", "SPLIT")
 WORDS_OF = {
     TRAIN: ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
+    VALIDATION: ("validation", "valid", "dev", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]|\b[Ss]plit=")

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
@@ -15,6 +16,7 @@ from tokenloom.nodes.core.node import FirstRecords
 from tokenloom.nodes.steps.tokens.fast_engine import Encoded, FastEngine, probe_texts
 from tokenloom.nodes.steps.tokens.loading import load_tokenizer
 from tokenloom.nodes.steps.tokens.spelt import Spelt
+from tokenloom.nodes.steps.tokens.token_bytes import bytes_by_id
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.items import offsets_of, unjoin
 from tokenloom.schemas.options.common import Options
@@ -80,6 +82,10 @@ class Encoder:
     @cached_property
     def spelt(self) -> Spelt:
         return Spelt(list(self.special.values()))
+
+    @cached_property
+    def token_bytes(self) -> NDArray[np.int64]:
+        return bytes_by_id(self.backend)
 
     def need(self, role: str, remedy: str = "") -> int:
         """The id of the "bos", "eos", "pad" or "mask" token, which the tokenizer must have."""
