@@ -1,61 +1,31 @@
-"""The data of a whole run: five sources, an anneal, and rows four times as long for the last twentieth.
+"""A whole run: five sources, an anneal, a batch that grows, and each source's loss. Needs tokenloom[trainer].
 
-torchrun --nproc-per-node 2 examples/whole_run.py examples/whole_run.yaml state.json
+torchrun --nproc-per-node 2 examples/whole_run.py examples/whole_run.yaml checkpoints
 
-Stop it and start it again on any number of processes. train_ddp.py shows where the model goes.
+Stop it, add files to any source, and start it again on any number of processes.
 """
 
-import argparse
-import json
-import math
+import sys
 from pathlib import Path
 
-import torch.distributed as dist
+import tiny
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from tokenloom import graphs
-from tokenloom.tools.state import show
-
-PHASES = [{"max_tokens": 1.9e6}, {"seq_len": 2048, "batch_size": 2}]
-"""Each changes some of the recipe's options, and ends at its max_tokens."""
-SAVE_EVERY = 20
+from tokenloom.graphs.trainers.transformers import LoaderTrainer
 
 
-def batches(recipe, file, **options):
-    """It saves when the next batch is asked for, so after the last was trained on."""
-    state = json.loads(file.read_text()) if file.exists() else None
-    for phase in PHASES:
-        if state and show(state)["run_tokens"] >= phase.get("max_tokens", math.inf):
-            continue
-        with graphs.load(recipe, allow_changes=["seq_len"], **options, **phase) as loader:
-            if state:
-                loader.load_state_dict(state)
-            for batch in loader:
-                yield batch
-                if (batch.info.step + 1) % SAVE_EVERY == 0 or batch.info.step + 1 == len(loader):
-                    state = save(loader, file)
-
-
-def save(loader, file):
-    state = graphs.gather_state(loader)
-    if dist.get_rank() == 0:
-        file.with_suffix(".new").write_text(json.dumps(state))
-        file.with_suffix(".new").replace(file)
-        stats = loader.stats()
-        epochs = ", ".join(f"{name} {source['epochs']:.2f}" for name, source in stats["sources"].items())
-        print(f"step {stats['step']}, {stats['run_tokens']:,} tokens; epochs: {epochs}")
-    return state
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", type=Path)
-    parser.add_argument("state", type=Path)
-    arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    targets = sum(batch.info.num_targets for batch in batches(arguments.recipe, arguments.state))
-    print(f"Rank {dist.get_rank()} had {targets:,} targets.")
-    dist.destroy_process_group()
+def main(recipe, output):
+    every = {"logging_steps": 10, "eval_strategy": "steps", "eval_steps": 50, "save_steps": 50}
+    args = TrainingArguments(output, learning_rate=tiny.LEARNING_RATE, use_cpu=not torch.cuda.is_available(), **every)
+    train = graphs.load(recipe, device=args.device)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=train.encoder.vocab_size, **sizes))
+    validation = train.validation(max_tokens=5000)
+    trainer = LoaderTrainer(model, args=args, train_dataset=train, eval_dataset=validation, loss_by_source=True)
+    trainer.train(resume_from_checkpoint=any(Path(output).glob("checkpoint-*")))
 
 
 if __name__ == "__main__":
-    main()
+    tiny.run(lambda: main(*sys.argv[1:]))

@@ -2,7 +2,9 @@
 graph: pretrain
 tokenizer: openai-community/gpt2
 seq_len: 512
-batch_size: 8
+batch_size: [[0, 2], [2e5, 8]]
+holdout: 2
+allow_changes: [files]
 lanes: 24  # A multiple of each world size that the run may use: 1, 2, 3, 4, 6, 8, 12 or 24.
 max_tokens: 2e6
 data:

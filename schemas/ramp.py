@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any
 
-from pydantic import PositiveInt, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
+from pydantic import PlainValidator, PositiveInt, TypeAdapter, WithJsonSchema
 
 from tokenloom.schemas.errors import OptionError
 
 Points = tuple[tuple[int, int], ...]
 NEVER = sys.maxsize
+_SIZE = TypeAdapter[int](PositiveInt)
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ def _is_whole(value: Any, least: int) -> bool:
     return isinstance(value, Real) and least <= _number(value) < NEVER and not _number(value) % 1
 
 
-def _size_or_points(given: Any, as_size: ValidatorFunctionWrapHandler) -> Any:
+def _size_or_points(given: Any) -> Any:
     if not isinstance(given, list | tuple):
-        return as_size(given)
+        return _SIZE.validate_python(given)
     points = _checked(given)
     return points if points[1:] else points[0][1]
 
@@ -110,6 +111,6 @@ def _size_or_points(given: Any, as_size: ValidatorFunctionWrapHandler) -> Any:
 _POINT = {"type": "array", "items": {"type": "number", "minimum": 0}, "minItems": 2, "maxItems": 2}
 SizeOrPoints = Annotated[
     PositiveInt | Points,
-    WrapValidator(_size_or_points),
+    PlainValidator(_size_or_points),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "array", "items": _POINT}]}),
 ]

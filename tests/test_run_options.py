@@ -221,7 +221,7 @@ def test_added_files_go_on_as_a_new_source(tmp_path):
     first = make(tmp_path)
     seen = numbers(take(first, 2))
     added = write_jsonl(tmp_path / "1.jsonl", [{"input_ids": [n] * 4} for n in range(60, 90)])
-    with pytest.raises(StateError, match=r"1\.jsonl is new.*give 'data' only its old files.*a new source"):
+    with pytest.raises(StateError, match=r"1\.jsonl is new.*allow_changes"):
         make(tmp_path).load_state_dict(first.state_dict())
     second = make({"data": old, "added": added}, allow_changes="sources")
     second.load_state_dict(first.state_dict())

@@ -60,7 +60,7 @@ def test_another_tokenizer(make, state):
 def test_other_files(make, state, tmp_path):
     write_jsonl(tmp_path / "data" / "1.jsonl", [{"text": "a"}])
     write_jsonl(tmp_path / "data" / "2.jsonl", [{"text": "a"}])
-    with pytest.raises(StateError, match=r"2\.jsonl is new, 1\.jsonl had [\d,]+ bytes and has 14"):
+    with pytest.raises(StateError, match=r"1\.jsonl had [\d,]+ bytes and has 14, 2\.jsonl is new"):
         make(allow_changes="sources").load_state_dict(state)
 
 

@@ -185,7 +185,9 @@ def test_hooks_may_have_had_their_own_options_and_encoder(maker):
     header.fingerprint.graph, header.fingerprint.tokenizer = "Mine", None
     assembly = maker("hooks_plain")(batch_size=1).assembly
     take_steps_from(assembly, header)
-    assert not list(differences(header.fingerprint, assembly.fingerprint, (), defaults_of(assembly.chains.options), 0))
+    assert not list(
+        differences(header.fingerprint, assembly.fingerprint, (), defaults_of(assembly.chains.options), 0, {})
+    )
 
 
 def test_an_old_run_is_validated_on_the_holdout_that_it_keeps(tmp_path, caplog):

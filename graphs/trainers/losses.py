@@ -51,7 +51,7 @@ class SourceLosses:
             dist.all_gather_object(everyone, everyone[0])
         found = {}
         for name in sorted(set().union(*everyone)):
-            loss, targets, size = sum(own.get(name, 0) for own in everyone).tolist()
+            loss, targets, size = np.sum([own[name] for own in everyone if name in own], axis=0).tolist()
             if targets:
                 found[name] = {"loss": loss / targets} | ({"bits_per_byte": loss / size / math.log(2)} if size else {})
         return found

@@ -90,7 +90,7 @@ class Tracker(TrainerCallback):
         self._pacing.enter_context(paced(scheduler, lambda: self.course.ticks - self._ticks))
         self.on_step_end(args, state, control)
         if self.loader.layout.ramp:
-            state.compute_steps(args, state.max_steps)  # type: ignore[no-untyped-call]
+            state.compute_steps(args, state.max_steps)
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **others: Any) -> None:
         self._stepped, self._ticks = Snapshot(self.loader.state_dict(), self.course), self.course.ticks

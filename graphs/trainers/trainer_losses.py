@@ -35,7 +35,8 @@ class LossBySource(Trainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._evaluated = None
         output: Any = super().evaluation_loop(*args, **kwargs)
-        means, prefix = self._evaluated.means() if self._evaluated else {}, kwargs.get("metric_key_prefix", "eval")
+        means: dict[str, dict[str, float]] = self._evaluated.means() if self._evaluated else {}
+        prefix = kwargs.get("metric_key_prefix", "eval")
         for name, own in means.items():
             if len(means) > 1:
                 output.metrics.update({f"{prefix}_{figure}/{name}": value for figure, value in own.items()})

@@ -1,7 +1,6 @@
 """`tokenloom inspect`: the graph as a tree, and its batches as marked text."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
