@@ -2,7 +2,8 @@
 
 torchrun --nproc-per-node 2 examples/whole_run.py examples/whole_run.yaml checkpoints
 
-Stop it, add files to any source, and start it again on any number of processes.
+First put text in the five folders that the recipe names, such as examples/data/web. `tokenloom plan` says if it is
+enough. Stop the run, add files to any source, and start it again on any number of processes.
 """
 
 import sys
@@ -28,4 +29,4 @@ def main(recipe, output):
 
 
 if __name__ == "__main__":
-    tiny.run(lambda: main(*sys.argv[1:]))
+    tiny.run(lambda: main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__))

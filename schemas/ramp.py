@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any
 
-from pydantic import PlainValidator, PositiveInt, TypeAdapter, WithJsonSchema
+from pydantic import PlainSerializer, PlainValidator, PositiveInt, TypeAdapter, WithJsonSchema
 
 from tokenloom.schemas.errors import OptionError
 
@@ -81,7 +81,7 @@ def _fault_of(point: Any, last: int | None) -> str | None:
         return "should be [tokens, size], as in [[0, 2], [1e9, 8]]"
     tokens = _number(point[0])
     if not 0 <= tokens < NEVER or 0 < tokens <= 1:
-        return "should stand at a number of tokens, such as 1e9, and not at a fraction of the run"
+        return "should stand at a number of tokens, such as 1e9" + ", and not at a fraction of the run" * (tokens > 0)
     if last is None and tokens:
         return "should stand at 0 tokens, to give the first size"
     if last is not None and math.ceil(tokens) <= last:
@@ -102,6 +102,8 @@ def _is_whole(value: Any, least: int) -> bool:
 
 
 def _size_or_points(given: Any) -> Any:
+    if isinstance(given, dict):
+        raise ValueError("Write a schedule as a list of points, as in [[0, 2], [1e9, 8]]")
     if not isinstance(given, list | tuple):
         return _SIZE.validate_python(given)
     points = _checked(given)
@@ -112,5 +114,6 @@ _POINT = {"type": "array", "items": {"type": "number", "minimum": 0}, "minItems"
 SizeOrPoints = Annotated[
     PositiveInt | Points,
     PlainValidator(_size_or_points),
+    PlainSerializer(lambda value: value),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "array", "items": _POINT}]}),
 ]

@@ -15,7 +15,8 @@ from writers import write_mds
 
 from tokenloom import graphs
 from tokenloom.graphs.state import fingerprint
-from tokenloom.schemas.errors import StateError
+from tokenloom.schemas.errors import OptionError, StateError
+from tokenloom.tools.inspect import inspect
 from tokenloom.tools.plan import plan
 
 NEW = 10_000
@@ -145,6 +146,19 @@ def test_the_grown_data_may_move_and_needs_no_further_permission(tmp_path):
     assert records(second, 20) == records(resumed(partial(pretrain, tmp_path / "here"), first), 20)
 
 
+def test_inspect_asks_whether_they_had_joined(tmp_path):
+    write(tmp_path / "0.jsonl", 1, 50)
+    take(first := pretrain(tmp_path), 1)
+    state, without = first.state_dict(), records(first, 1)
+    write(tmp_path / "1.jsonl", NEW, 50)
+    look = partial(inspect, pretrain(tmp_path), state=state)
+    with pytest.raises(OptionError, match=r"--added-files.*--no-added-files"):
+        look()
+    for added_files, wanted in (False, without), (True, records(resumed(partial(pretrain, tmp_path), state), 1)):
+        places = [row.places[0] for row in look(added_files=added_files).batches[0].rows]
+        assert [int(place.split()[-1]) + (NEW - 1) * ("1.jsonl" in place) for place in places] == wanted
+
+
 def test_other_changes_are_refused_by_name(tmp_path):
     for part in range(40):
         write(tmp_path / f"{part}.jsonl", 100 + 10 * part, 10)
@@ -169,7 +183,7 @@ def test_a_state_without_names_finds_its_files_by_order_or_age(tmp_path, monkeyp
     write(tmp_path / name, NEW, 10)
     assert sorted(seen + records(resumed(make, first))) == [*range(1, 201), *range(NEW, NEW + 10)]
     write(tmp_path / "7.jsonl", 1, 3)
-    with pytest.raises(StateError, match="20 files of .* then, 21 of"):
+    with pytest.raises(StateError, match=r"20 files of .* then, 21 of"):
         resumed(make, first)
 
 

@@ -9,14 +9,13 @@ import pytest
 from helpers import check_resume, run_ranks, take, tokenizer, write_jsonl
 
 from tokenloom import graphs, nodes
-from tokenloom.graphs.plan.stepping import Reached, Stepping
 from tokenloom.graphs.trainers import optimizer_steps
 from tokenloom.schemas.errors import OptionError, StateError
-from tokenloom.schemas.ramp import Ramp
 from tokenloom.tools.inspect import inspect
 from tokenloom.tools.plan import plan
 from tokenloom.tools.plan.page import run_figures
 
+pytestmark = pytest.mark.filterwarnings("error:Pydantic")
 RECORDS = [{"input_ids": [n + 5] * 4} for n in range(50)]
 RAMP = [[0, 2], [22, 5], [100, 3]]
 make = partial(graphs.pretrain, RECORDS, seq_len=4, batch_size=RAMP)
@@ -64,12 +63,8 @@ def test_the_arithmetic_equals_the_run(seed):
         count, first = loader.count(), loader.position.step
         steps += [[batch.info.step for batch in step] for step in optimizer_steps(loader, accumulate)]
         assert loader.is_spent() or skipped or loader.position.step - first == count
-    if not skipped:
-        planned = loader.plan(accumulate)
-        assert (planned["steps"], planned["optimizer_steps"]) == (loader.position.step, len(steps))
-    if not loader.finite:
-        stepping = Stepping.of(loader.assembly.lane_maker, Ramp.of(accumulate), skipped)
-        assert stepping.through(Reached(), -(-options["max_tokens"] // 4)).steps == len(steps)
+    planned = loader.plan(accumulate)
+    assert (planned["steps"], planned["optimizer_steps"]) == (loader.position.step, len(steps))
     if seed % 4 == 0:
         step = chance.randrange(len(steps))
         view = inspect(loader, optimizer_step=step + 1, accumulate=accumulate)

@@ -86,7 +86,9 @@ def test_a_bound_gives_the_same_rows_on_any_ranks(tmp_path):
         write_jsonl(tmp_path / f"{part}.jsonl", rows(1000 * part, 300))
 
     def bounded(batch_size, **place):
-        return pretrain(tmp_path, holdout=100, max_tokens=8, **place).validation(99, batch_size)["data"]
+        return pretrain(tmp_path, holdout=100, max_tokens=8, shuffle=False, seed=batch_size, **place).validation(
+            99, batch_size
+        )["data"]
 
     alone = run_ranks(bounded, 1, 4, 99)[0]
     assert len(alone) == 25 and alone == run_ranks(bounded, 3, 2, 99)[0] and bounded(4).count() == 7
@@ -107,6 +109,8 @@ def test_a_source_without_a_holdout_gives_its_validation_split(tmp_path):
     assert loader.plan()["validation"]["field"] == {"holdout": 0, "split": "validation", "tokens": 80, "exact": True}
     (own,) = pretrain({"train": rows(0, 20), "validation": rows(100, 20)}).validation().values()
     assert sorted(numbers(own)) == list(range(100, 120))
+    (own,) = pretrain([tmp_path / "folder", tmp_path / "plain.jsonl"]).validation().values()
+    assert sorted(numbers(own)) == found["folder"]
     for options in {"dataset_split": "all"}, {"filter": lambda record: record["split"] == "dev"}:
         with pytest.raises(OptionError, match="No source holds anything out"):
             pretrain(tmp_path / "field.jsonl", **options).validation()
@@ -116,17 +120,27 @@ def test_a_source_that_holds_out_nothing_is_left_out_and_a_leak_is_refused(tmp_p
     large, small = (write_jsonl(tmp_path / f"{n}.jsonl", rows(0, n)) for n in (2000, 2))
     loader = pretrain({"large": large, "small": small}, holdout=0.01)
     assert list(loader.validation()) == ["large"] and "'small' is too small" in caplog.text
-    with pytest.raises(OptionError, match=r"holdout=0\.001"):
+    with pytest.raises(OptionError, match="'data' is too small"):
         pretrain(small, holdout=0.01).validation()
     twice = pretrain({"web": {"data": large, "holdout": 0.01}, "again": large})
     with pytest.raises(OptionError, match="'again' trains on records that 'web' keeps"):
         twice.validation()
     assert "'again' trains on" in twice.plan()["warnings"][-1]
-    take(first := pretrain({"old": large}), 1)
-    renamed = pretrain({"new": {"data": large, "holdout": 0.01}}, allow_changes="sources")
-    renamed.load_state_dict(first.state_dict())
+    (tmp_path / "link.jsonl").symlink_to(large)
+    with pytest.raises(OptionError, match="'again' trains on"):
+        pretrain({"web": {"data": large, "holdout": 5}, "again": tmp_path / "link.jsonl"}).validation()
+
+
+@pytest.mark.parametrize(("file", "holdout"), [("train.jsonl", 5), ("val.jsonl", 0)])
+def test_what_a_source_that_has_left_trained_on_is_refused(tmp_path, file, holdout):
+    for name, first in ("train", 0), ("train-2", 100), ("val", 200):
+        write_jsonl(tmp_path / f"{name}.jsonl", rows(first, 20))
+    take(first := pretrain({"old": tmp_path / file}), 1)
+    renamed = pretrain({"new": {"data": tmp_path, "holdout": holdout}}, allow_changes="sources")
+    loaders = renamed.validation()
     with pytest.raises(OptionError, match="'old' trains on"):
-        renamed.validation()
+        renamed.load_state_dict(first.state_dict())
+    assert list(loaders) == ["new"]
 
 
 def test_each_sources_loss_is_the_mean_over_its_targets():

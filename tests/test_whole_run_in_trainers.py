@@ -6,7 +6,7 @@ from functools import partial
 import lightning
 import pytest
 import torch
-from helpers import sentences, tokenizer
+from helpers import sentences, tokenizer, write_jsonl
 from lightning.pytorch.loggers import CSVLogger
 from processes import launch
 from test_course import QUIET, SAVING, note, small, trained
@@ -33,10 +33,9 @@ def the_trainer_follows_a_ramp(folder):
     whole = trained(make, folder, (RAMP, 2), **SAVING)
     assert [len(rows) for _, rows in whole.steps.values()] == [2] * 4 + [4] * 4 + [8] * 3
     assert whole.args.max_steps == 11 and whole.lr_scheduler.get_last_lr()[0] == 0
-    for layout in (RAMP, 2), (RAMP, 1), (2, 3):
-        rates = rates_by_row(trained(make, folder / "again", layout, folder / "checkpoint-5").steps)
-        rates = {row: rate for row, rate in (rates | rates_by_row(whole.steps)).items() if row in constant}
-        assert rates == pytest.approx({row: constant[row] for row in rates}) and len(rates) >= 11
+    resumes = [trained(make, folder / "again", one, folder / "checkpoint-5") for one in ((RAMP, 2), (RAMP, 1), (2, 3))]
+    for rates in (rates_by_row(run.steps) for run in (whole, *resumes)):
+        assert rates == pytest.approx({row: constant[row] for row in rates}) and len(rates) >= 6
 
     # A checkpoint knows its own step and accumulation.
     view = inspect(make(batch_size=RAMP), state=folder / "checkpoint-5", optimizer_step=9)
@@ -49,6 +48,22 @@ def the_trainer_follows_a_ramp(folder):
     epochs = trained(partial(plain, repeat=False), folder, (RAMP, 2), num_train_epochs=2)
     assert (epochs.loader.stats()["run_tokens"], epochs.lr_scheduler.get_last_lr()[0]) == (800, 0)
     assert epochs.args.max_steps == len(epochs.steps) == 19
+    for options in {"skip_steps": range(17, 20), "max_tokens": 400}, {"repeat": False, "drop_last": True}:
+        assert trained(partial(plain, **options), folder, (RAMP, 1)).lr_scheduler.get_last_lr()[0] == 0
+
+
+def added_files_lengthen_the_schedule(folder):
+    make = partial(graphs.pretrain, folder / "data", seq_len=8, repeat=False, allow_changes="files")
+    settings = {"num_train_epochs": 1, "lr_scheduler_type": "linear", "warmup_steps": 0, "learning_rate": 1.0}
+    write_jsonl(folder / "data" / "0.jsonl", [{"input_ids": [5] * 8}] * 8)
+    trained(make, folder, (2, 1), **settings, **SAVING)
+    write_jsonl(folder / "data" / "1.jsonl", [{"input_ids": [6] * 8}] * 12)
+    rates = [rate for rate, _ in trained(make, folder, (2, 1), folder / "checkpoint-2", **settings).steps.values()]
+    assert rates[1:] == pytest.approx([0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
+
+
+def test_added_files_lengthen_the_trainers_schedule(tmp_path):
+    launch(1, added_files_lengthen_the_schedule, tmp_path)
 
 
 def test_the_trainers_rate_goes_by_tokens_unless_steps_are_given(tmp_path):
@@ -86,12 +101,17 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.model, self.steps = small(), {}
 
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch | {"is_marked": True}
+
     def training_step(self, batch):
+        assert batch.pop("is_marked")
         note(self.steps, self.global_step, self.lr_schedulers().last_epoch, self.trainer.datamodule.info)
         return self.model(**batch).loss
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         assert set(self.trainer.datamodule.info.sources) == {("web", "books")[dataloader_idx]}
+        assert batch.pop("is_marked")
         self.model(**batch)
 
     def configure_optimizers(self):

@@ -58,7 +58,7 @@ def plan_of(assembly: Assembly, accumulate: Ramp) -> dict[str, Any]:
         for name, size in sizes.items()
     }
     expansions = {name: size.expansion for name, size in sizes.items()}
-    least_lanes, stepping = chains.geometry.lanes, Stepping.of(maker, accumulate)
+    least_lanes, stepping = chains.geometry.lanes, Stepping.of(maker, accumulate, chains.options.skip_steps)
     epoch_rows = chains.epochs.cut(math.ceil(held)) if chains.epochs.rewind else chains.epochs.size or rows
     end = stepping.over_epochs(epoch_rows, rows)
     validation, doubts = validation_in(assembly, sizes)

@@ -19,6 +19,8 @@ class Reached(NamedTuple):
     """With those that are skipped, as `info.step` counts."""
     tokens: int = 0
     rows: int = 0
+    skipped_rows: int = 0
+    """Among those."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,18 @@ class Stepping:
         return at
 
     def over_epochs(self, epoch_rows: int, rows: int) -> Reached:
-        """A run of so many rows, in which nothing is skipped. Rows that `drop_last` drops are not among them."""
+        """A run of so many rows. Those that `drop_last` drops are not among them."""
         at = Reached()
         while (after := self.through(at, min(epoch_rows, rows - at.rows))) != at:
-            steps, batches, tokens, used = (new - old for new, old in zip(after, at, strict=True))
+            steps, batches, tokens, used, _ = (new - old for new, old in zip(after, at, strict=True))
             change = min(self.sizes.next_change(at.tokens), self.accumulate.next_change(at.tokens))
-            alike = max(1, min((rows - at.rows) // used, (change - at.tokens) // max(1, tokens)))
-            at = self._moved(at, alike * steps, alike * batches, alike * used)
+            alike = min((rows - at.rows) // used, (change - at.tokens) // max(1, tokens), self._to_skip(at) // batches)
+            at = self._moved(at, alike * steps, alike * batches, alike * used) if alike else after
         return at
 
     def _moved(self, at: Reached, steps: int, batches: int, rows: int) -> Reached:
-        return Reached(at.steps + steps, at.batches + batches, at.tokens + rows * self.row_tokens, at.rows + rows)
+        tokens = at.tokens + rows * self.row_tokens
+        return Reached(at.steps + steps, at.batches + batches, tokens, at.rows + rows, at.skipped_rows)
 
     def _past_a_batch(self, at: Reached, end: int) -> Reached:
         rows = min(size := self.sizes.at(at.tokens), end - at.rows)
@@ -82,7 +85,7 @@ class Stepping:
 
     def _past_skipped(self, at: Reached, end: int) -> Reached:
         while not self._to_skip(at) and (after := self._past_a_batch(at, end)) != at:
-            at = after
+            at = after._replace(skipped_rows=at.skipped_rows + after.rows - at.rows)
         return at
 
     def _to_skip(self, at: Reached) -> int:

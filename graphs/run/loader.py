@@ -17,7 +17,7 @@ from typing_extensions import TypeVar
 from tokenloom.graphs.builder.assembly import Assembly, assemble
 from tokenloom.graphs.builder.first_records import check_first_records
 from tokenloom.graphs.builder.ranks import check_rank
-from tokenloom.graphs.builder.validation import Wishes, assembly_of, held_out_of
+from tokenloom.graphs.builder.validation import Wishes, assembly_of, basis_of, held_out_of
 from tokenloom.graphs.model_check import check_model
 from tokenloom.graphs.plan.course import check_max_epochs
 from tokenloom.graphs.plan.report import plan_of
@@ -150,9 +150,16 @@ class Loader(Generic[BatchT]):
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         """Go on from a state of this rank, or from a merged one. A state of another stream is refused."""
+        self._load(state_dict, adds_files=True)
+
+    def load_own_files(self, state_dict: Mapping[str, str]) -> None:
+        """The same, but files that were added since stay out of this loader. It is for looking at a run as it was."""
+        self._load(state_dict, adds_files=False)
+
+    def _load(self, state: Mapping[str, str], adds_files: bool) -> None:
         self._stop_between_steps()
-        before, at = self.assembly, Standing.at(*resumed(self.assembly, state_dict))
-        is_same = at.assembly.chains.sources == before.chains.sources and at.assembly.kept is before.kept
+        before, at = self.assembly, Standing.at(*resumed(self.assembly, state, adds_files))
+        is_same = basis_of(before) == basis_of(at.assembly)
         followers = {loader: remake(at.assembly) for loader, remake in self._followers.items() if not is_same}
         self._move_to(at)
         for loader, assembly in followers.items():
@@ -185,7 +192,7 @@ class Loader(Generic[BatchT]):
             self._is_busy = True
             for _ in range(steps):
                 if self.is_spent():
-                    raise OptionError("There are no more steps to skip: the run has reached max_tokens.")
+                    raise OptionError(f"The run has reached max_tokens, after {self.position.step:,} steps.")
                 self._at = self._take(steps_of, self._at)[1]._replace(phase="loaded")
         finally:
             # No call comes first, at which Ctrl-C could arrive and leave these steps to pass for batches.
@@ -217,9 +224,9 @@ class Loader(Generic[BatchT]):
     def count(self) -> int:
         """Read everything, and give the steps in this epoch or, if endless, in one pass. The position stays."""
         maker, position = self.assembly.lane_maker, self.position
-        return known_steps(maker, position) or steps_in_epoch(maker, position, self.rows_in(position.epoch))
+        return known_steps(maker, position) or steps_in_epoch(maker, position, self.count_rows(position.epoch))
 
-    def rows_in(self, epoch: int) -> int:
+    def count_rows(self, epoch: int) -> int:
         """Over all ranks. It reads everything, unless their number is known."""
         return known_rows(self.assembly.lane_maker) or self._producer.count_rows(self.assembly, epoch)
 
@@ -237,19 +244,23 @@ class Loader(Generic[BatchT]):
         Each `iter()` gives the same batches: all, or a shuffled part of `max_tokens` over all ranks. The loaders follow
         any state that this one loads, also later. `batch_size` is by default the run's largest.
         """
-        loaders, wishes = dict[str, Loader[BatchT]](), Wishes(max_tokens, batch_size)
+        loaders, wishes, too_small = dict[str, Loader[BatchT]](), Wishes(max_tokens, batch_size), []
         for name, part in held_out_of(self.assembly).items():
             if assembly := assembly_of(self.assembly, part, wishes):
                 loaders[name] = loader = _Validation[BatchT](assembly, self._producer)
                 loader.convert, self._followers[loader] = self.convert, partial(assembly_of, part=part, wishes=wishes)
             elif not part.split:
-                log.warning("%s", printable(f"Source {name!r} is too small for its holdout to give a row."))
+                too_small.append(printable(f"Source {name!r} is too small for its holdout to give a row."))
+        if too_small and not loaders:
+            raise OptionError(f"{too_small[0]} Start the run with a larger one, or with a number such as holdout=10.")
         if not loaders:
             raise OptionError(
                 "No source holds anything out, or has a validation split. Start the run with a holdout, such as "
-                "holdout=0.001 or, for small files, holdout=10. A folder that was prepared with one has only one side: "
+                "holdout=0.001. A folder that was prepared with one has only one side: "
                 'prepare the other with subset="validation".'
             )
+        for warning in too_small:
+            log.warning("%s", warning)
         return loaders
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 A state is first resumed on its own files alone. The added ones then join each source as one more lot.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,30 +34,34 @@ class Sorted(NamedTuple):
     """By source, how its files differ in a way that is refused."""
 
 
-def with_the_states_files(assembly: Assembly, header: Header) -> Sorted:
-    chains, listings, added, faults = assembly.chains, {}, {}, {}
+def with_the_states_files(assembly: Assembly, header: Header, adds_files: bool) -> Sorted:
+    chains, listings, added, faults = assembly.chains, {}, dict[str, Sequence[DataFile]](), {}
     for name, source in chains.sources.items():
         saved, now = header.fingerprint.sources.get(name), assembly.fingerprint.sources[name]
         if saved is None or (saved.digest, saved.added) == (now.digest, now.added):
             continue
         match = matched(saved, source.files)
-        if fault := _fault_of(match, "files" in chains.options.allow_changes, bool(saved.added)):
-            faults[name] = fault
+        if fault := _fault_of(match, chains.options.allow_changes if adds_files else None, bool(saved.added)):
+            is_chosen = "is gone" in fault and not all(group.is_read for group in source.file_groups)
+            faults[name] = fault + ", and its folder has files that are not of the split that is read" * is_chosen
             continue
         listings[name] = source.selection.of(match.old, match.root, saved.added)
         if match.added:
-            added[name] = match.added
+            added |= {name: match.added} if adds_files else {}
             # Adding a file to a dataset on the Hub makes another commit.
             saved.options |= {key: now.options[key] for key in saved.options.keys() & now.options.keys() & {"revision"}}
     return Sorted(_with(assembly, listings) if listings else assembly, added, faults)
 
 
-def _fault_of(match: Match, may_grow: bool, has_grown: bool) -> str | None:
+def _fault_of(match: Match, allowed: Collection[str] | None, has_grown: bool) -> str | None:
+    """`allowed` is None where added files are to stay out."""
     if match.fault:
         return f"({match.fault})"
     if not match.added:
         return None if has_grown else "(their order differs)"
-    if not may_grow:
+    if allowed is None:
+        return None
+    if "files" not in allowed:
         return f'({news_of(match)}; to go on, add "files" to allow_changes)'
     if _access_to(match.old) != _access_to([*match.old, *match.added]):
         return f"({news_of(match)}). The old ones have an index, and not all of these. {_AS_A_SOURCE[:-1]}"
@@ -78,10 +82,9 @@ def _with(assembly: Assembly, changed: Mapping[str, Selection]) -> Assembly:
 
 def grown(assembly: Assembly, position: Position, added: Mapping[str, Sequence[DataFile]]) -> tuple[Assembly, Position]:
     if position.row and (held := [step.name for step in assembly.chains.lane_steps if issubclass(step.node, Window)]):
-        raise StateError(
-            f"Files cannot join in the middle of an epoch here, since {held[0]} holds a window of mixed rows. Go on "
-            "with the old files, and add the new ones to a state that was saved at an epoch's end."
-        )
+        later = "and add the new ones to a state that was saved at an epoch's end"
+        remedy = f"Go on with the old files, {later if assembly.chains.epochs.rewind else 'or start a new run'}."
+        raise StateError(f"Files cannot join here, since {held[0]} holds a window of mixed rows. {remedy}")
     known, listings = assembly.fingerprint_of_run(with_cuts=True).sources, {}
     for name, files in added.items():
         old = assembly.chains.sources[name].selection
@@ -96,6 +99,7 @@ def grown(assembly: Assembly, position: Position, added: Mapping[str, Sequence[D
         lanes[number] = lane._replace(cursors=cursors, turns=turns)
     for name, files in added.items():
         change = f"source {name!r} gains {len(files):,} file(s), such as {files[0].url}"
+        change += ". Their holdout joins its validation" * bool(larger.chains.sources[name].options.holdout)
         log.warning("%s", printable(f"The run goes on after {position.tokens:,} tokens with a change: {change}."))
     return larger, position._replace(lanes=lanes)
 

@@ -33,7 +33,7 @@ def listing_of(files: Sequence[DataFile]) -> dict[str, int] | str:
     return b64encode(zlib.compress(json.dumps(columns, separators=(",", ":")).encode())).decode()
 
 
-def _sizes_in(listing: dict[str, int] | str) -> dict[str, int]:
+def sizes_in(listing: dict[str, int] | str) -> dict[str, int]:
     if isinstance(listing, dict):
         return listing
     return dict(zip(*json.loads(zlib.decompress(b64decode(listing))), strict=True))
@@ -42,7 +42,7 @@ def _sizes_in(listing: dict[str, int] | str) -> dict[str, int]:
 def matched(saved: SourcePrint, files: Sequence[DataFile]) -> Match:
     if saved.listing is None:
         return _by_digest(saved, files)
-    sizes = _sizes_in(saved.listing)
+    sizes = sizes_in(saved.listing)
     by_path = {parts_of(file.path): file for file in files}
 
     def file_in(root: Folder, name: str) -> DataFile | None:
@@ -55,7 +55,7 @@ def matched(saved: SourcePrint, files: Sequence[DataFile]) -> Match:
     roots = list(dict.fromkeys(_possible_roots(next(iter(sizes)), files)))
     fitting = [root for root in roots if all(has(root, name) for name in sizes)]
     if fitting[1:]:
-        one, other = ("/".join(root) for root in fitting[:2])
+        one, other = (f".../{'/'.join(root[-3:])}" for root in fitting[:2])
         return Match(fault=f"{one} and {other} both have the state's files by name and size. Rename the added ones")
     root = (fitting or [max(roots[:_MOST_FOLDERS_WEIGHED], key=lambda one: sum(has(one, name) for name in sizes))])[0]
     found = {name: file_in(root, name) for name in sizes}

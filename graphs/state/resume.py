@@ -32,7 +32,7 @@ from tokenloom.schemas.rows import Rows
 from tokenloom.schemas.state import READING, Header
 
 
-def resumed(assembly: Assembly, state: Mapping[str, str]) -> tuple[Assembly, Position]:
+def resumed(assembly: Assembly, state: Mapping[str, str], adds_files: bool = True) -> tuple[Assembly, Position]:
     """It changes nothing, and refuses a state of another stream. The assembly must not be running."""
     blueprint, header, names = assembly.blueprint, read_header(state), assembly.chains.sources
     known = {name: source for name, source in header.fingerprint.sources.items() if name in names}
@@ -41,7 +41,7 @@ def resumed(assembly: Assembly, state: Mapping[str, str]) -> tuple[Assembly, Pos
     whole = {name for name, source in known.items() if source.whole_folders}
     if (header.geometry, whole) != (assembly.chains.geometry, {name for name in names if names[name].whole_folders}):
         assembly = assemble(blueprint, header.geometry, whole)
-    assembly, added, faults = with_the_states_files(assembly, header)
+    assembly, added, faults = with_the_states_files(assembly, header, adds_files)
     unsure = with_guessed_keys(header, blueprint) if by_hand else set()
     if by_hand:
         take_steps_from(assembly, header)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from tokenloom.graphs.run.loader import Loader
+from tokenloom.nodes.core.digests import digest
 from tokenloom.nodes.core.ledger import log
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.ramp import Points, Ramp
@@ -48,6 +49,8 @@ class Course(BaseModel, frozen=True):
     """How the size of a first step changes over the run."""
     ramp_at: PositiveInt = 1
     """Its value for `pace`."""
+    data: str | None = None
+    """A digest of the sources' files, since an epoch's length changes with them."""
     accumulate: PositiveInt | None = None
     made: NonNegativeInt | None = None
     """The optimizer steps that were really made, in a checkpoint of a trainer that counts them."""
@@ -55,7 +58,8 @@ class Course(BaseModel, frozen=True):
     @classmethod
     def start(cls, loader: Loader[Any], accumulate: int, ranks: int) -> Self:
         ramp, size = loader.layout.global_sizes, _batch_tokens(loader) * accumulate
-        course = cls(step_tokens=size, ranks=ranks, first_ranks=ranks, accumulate=accumulate)
+        data = digest(repr([source.digest for source in loader.assembly.fingerprint.sources.values()]))
+        course = cls(step_tokens=size, ranks=ranks, first_ranks=ranks, data=data, accumulate=accumulate)
         return course if ramp.constant else course.but(ramp=ramp.points, ramp_at=loader.layout.global_batch)
 
     @classmethod

@@ -1,7 +1,6 @@
 """A loader under Lightning."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
 from functools import cached_property, partial
@@ -34,7 +33,7 @@ with from_extra("lightning"):
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-    from tokenloom.graphs.trainers.lightning_losses import LossBySource
+    from tokenloom.graphs.trainers.lightning_batches import BatchWatcher
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
@@ -67,10 +66,7 @@ class LoaderDataModule(LightningDataModule):
         self._max_steps: int | None = None
         """The user's, from the start of a fit to its end."""
         self._pacing = ExitStack()
-        self._loss_by_source = loss_by_source
-        self.validation_loaders: dict[str, Loader[Any]] = {}
-        self._validated: dict[int, deque[Any]] = {}
-        """For each of those, the info of the batches that Lightning has read and not yet used."""
+        self._watcher, self._loss_by_source = BatchWatcher(self, loss_by_source), loss_by_source
 
     @cached_property
     def loader(self) -> Loader[Any]:
@@ -81,41 +77,25 @@ class LoaderDataModule(LightningDataModule):
     @property
     def info(self) -> BatchInfo:
         """That of the batch in `training_step` or `validation_step`. Lightning's copy of a batch has lost it."""
-        info: BatchInfo = (
-            self._info
-            if self.trainer.evaluating or self.trainer.sanity_checking
-            else self._read[self._batches.total.ready][1]
-        )
+        is_validating = self.trainer.validating or self.trainer.sanity_checking
+        info: BatchInfo = self._watcher.info if is_validating else self._read[self._batches.total.ready][1]
         return info
 
-    def setup(self, stage: str) -> None:
-        others = [one for one in self.trainer.callbacks if not isinstance(one, LossBySource)]
-        self.trainer.callbacks = [LossBySource(self)] * self._loss_by_source + others
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if self.trainer.evaluating or self.trainer.sanity_checking:
-            self._info = self._validated[dataloader_idx].popleft()
-        return batch
-
     def train_dataloader(self) -> Passes:
+        if self._loss_by_source:
+            self._watcher.join(self.trainer)
         return Passes(self._begin_pass)
 
     def val_dataloader(self) -> Any:
         if not self._make_validation:
             return []
         made = self._make_validation()
-        self.validation_loaders = dict(made) if isinstance(made, Mapping) else {"": made}
-        passes = {}
-        for number, (name, loader) in enumerate(self.validation_loaders.items()):
+        self._watcher.validation, passes = made if isinstance(made, Mapping) else {"": made}, {}
+        self._watcher.join(self.trainer)
+        for number, (name, loader) in enumerate(self._watcher.validation.items()):
             batches = validation_passes(self._checked(loader), idle_keys(loader, self.model))
-            passes[name] = Passes(partial(self._noting_info, number, batches))
+            passes[name] = Passes(partial(self._watcher.noting, number, batches))
         return passes if isinstance(made, Mapping) else passes[""]
-
-    def _noting_info(self, number: int, batches: Iterable[Any]) -> Iterator[Any]:
-        self._validated[number] = waiting = deque[Any]()
-        for batch in batches:
-            waiting.append(getattr(batch, "info", None))
-            yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state after the last optimizer step, as a checkpoint holds no gradients. All ranks must call it."""

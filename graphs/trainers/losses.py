@@ -19,10 +19,18 @@ _LOGITS_AT_ONCE = 1 << 24
 _MOST_WAITING = 256
 
 
+def _info_of(batch: Any) -> BatchInfo:
+    if not isinstance(info := getattr(batch, "info", None), BatchInfo):
+        raise OptionError("Pass the batch as the loader gave it. A copy, or a preset's structure, has no `info`.")
+    return info
+
+
 class SourceLosses:
     """Adds up losses by source, for the batches of this loader or of others with its tokenizer and graph."""
 
     def __init__(self, loader: Loader[Any]) -> None:
+        if not isinstance(loader, Loader):
+            raise OptionError("SourceLosses takes one loader, such as the training one. It serves the others too.")
         if loader.assembly.form.has_pairs:
             raise OptionError("A preference pair has no loss for each token. Use batch.info.sources with its own loss.")
         self._encoder, self._ignore_index = loader.encoder, loader.assembly.form.ignore_index
@@ -36,11 +44,13 @@ class SourceLosses:
 
         `targets` are the ids that those predict, by default from the batch's labels.
         """
-        self._add(batch.info, losses, self._targets_in(batch, batch.info) if targets is None else targets)
+        info = _info_of(batch)
+        self._add(info, losses, self._targets_in(batch, info) if targets is None else targets)
 
-    def add_logits(self, batch: Any, logits: torch.Tensor) -> None:
-        """Their cross-entropy with the batch's labels."""
-        self._add_logits(batch, batch.info, logits)
+    def add_logits(self, batch: Any, logits: torch.Tensor, targets: torch.Tensor | None = None) -> None:
+        """Their cross-entropy with those targets."""
+        info = _info_of(batch)
+        self._add_logits(info, logits, self._targets_in(batch, info) if targets is None else targets)
 
     def means(self) -> dict[str, dict[str, float]]:
         """Each source's "loss" and, with a tokenizer, "bits_per_byte" since the last call. All ranks must call it."""
@@ -66,7 +76,7 @@ class SourceLosses:
             nonlocal is_added
             logits = output.get("logits") if isinstance(output, Mapping) else output
             if not is_added and isinstance(logits, torch.Tensor) and logits.ndim == 3:
-                self._add_logits(batch, info, logits)
+                self._add_logits(info, logits, self._targets_in(batch, info))
                 is_added = True
 
         with model.register_forward_hook(add):
@@ -79,13 +89,13 @@ class SourceLosses:
 
     def _targets_in(self, batch: Mapping[str, Any], info: BatchInfo) -> torch.Tensor:
         if not isinstance(batch, Mapping) or "labels" not in batch:
-            raise OptionError('Losses by source need a batch with "labels". Pass the ids with loss as `targets`.')
+            raise OptionError('This batch has no "labels". Pass `targets`: each position\'s id, or -100 for no loss.')
         labels: torch.Tensor = batch["labels"]
         return pad(labels[..., 1:], (0, 1), value=self._ignore_index) if info.objective == "causal" else labels
 
     @torch.no_grad()
-    def _add_logits(self, batch: Mapping[str, Any], info: BatchInfo, logits: torch.Tensor) -> None:
-        targets = self._targets_in(batch, info).to(logits.device)
+    def _add_logits(self, info: BatchInfo, logits: torch.Tensor, targets: torch.Tensor) -> None:
+        targets = targets.to(logits.device)
         if logits.shape[:-1] != targets.shape:
             raise OptionError(f"The logits have the shape {list(logits.shape)}, and the labels {list(targets.shape)}.")
         # In parts, since a float32 copy of all would take as much memory again.

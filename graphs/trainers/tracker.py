@@ -35,7 +35,7 @@ class Tracker(TrainerCallback):
         self.loader, self._given, self._rows = (
             loader,
             Snapshot(loader.state_dict()),
-            cache(lambda: loader.rows_in(loader.position.epoch)),
+            cache(lambda: loader.count_rows(loader.position.epoch)),
         )
         self._pacing = ExitStack()
         if not _max_steps_in(args):
@@ -59,10 +59,12 @@ class Tracker(TrainerCallback):
         course = before.laid_out_as(fresh, loader.position.tokens)
         if asked.max_steps:
             course = course.until_step(asked.max_steps, steps_done, before)
-        elif asked != course.asked:
-            left = self._steps_left(args, course.first_epoch, Ramp(course.ramp), course.ramp_at)
-            course = course.but(asked=asked, length=math.ceil(course.done + left * course.pace))
+        elif asked != course.asked or (asked.epochs and course.data not in (None, fresh.data)):
+            course = course.but(asked=asked, length=self._length(args, course))
+        course = course.but(data=fresh.data)
         self.course, self._before, self._accumulate = course.at(loader, accumulate), before, accumulate
+        is_ramped = loader.layout.ramp and not asked.max_steps
+        self._last_step = steps_done + self._steps_left(args, course.first_epoch) if is_ramped else None
         self._own_scheduler = own_scheduler
 
     def end(self) -> None:
@@ -96,8 +98,8 @@ class Tracker(TrainerCallback):
         self._stepped, self._ticks = Snapshot(self.loader.state_dict(), self.course), self.course.ticks
         course = self.course
         left = course.steps_left
-        if left and self.loader.layout.ramp and not course.asked.max_steps:
-            left = max(1, self._steps_left(args, course.first_epoch))
+        if left and self._last_step:  # The pace will change.
+            left = max(1, self._last_step - state.global_step)
         state.max_steps = state.global_step + left
         # An endless run is one epoch.
         state.epoch = self._part_of_the_epochs() if self.loader.finite else course.ticks / (course.length or 1)
@@ -111,32 +113,40 @@ class Tracker(TrainerCallback):
         read = fmean(one for own in epochs_by_lane(position).values() for one in own)
         return position.epoch + min(0.999, max(0.0, read - position.epoch))
 
-    def _steps_left(self, args: Any, first_epoch: int, ramp: Ramp | None = None, ramp_at: int = 1) -> int:
-        """Later epochs are taken to be as long as this one, which with packing they are only nearly.
+    def _steps_left(self, args: Any, first_epoch: int) -> int:
+        return sum(steps for steps, _ in self._epochs_left(args, first_epoch))
 
-        With a `ramp`, the batch size changes as that does from `ramp_at`, and not as the loader's.
-        """
+    def _length(self, args: Any, course: Course) -> int:
+        """In first steps. Where those have one size and the batches do not, they follow from the rows."""
+        if course.ramp[1:] or not self.loader.layout.ramp:
+            return math.ceil(course.done + self._steps_left(args, course.first_epoch) * course.pace)
+        step_rows, done = self.loader.layout.global_batch * args.gradient_accumulation_steps, course.done
+        for _, rows in self._epochs_left(args, course.first_epoch):
+            done = Fraction(math.ceil(done + course.pace * rows / step_rows))
+        return math.ceil(done)
+
+    def _epochs_left(self, args: Any, first_epoch: int) -> Iterator[tuple[int, int]]:
+        """The steps and the trained rows of each. All are taken to be as long as this, which packed ones nearly are."""
         loader, position, together = self.loader, self.loader.position, self.loader.layout.together
         if not loader.finite and loader.options.max_tokens is None:
             raise OptionError("The loader is endless. Set max_steps, or make it with max_tokens or repeat=False.")
         accumulate = Ramp.of(args.gradient_accumulation_steps)
         stepping = Stepping.of(loader.assembly.lane_maker, accumulate, loader.options.skip_steps)
-        if ramp:
-            now = loader.layout.global_batch
-            sizes = Ramp(tuple((tokens, max(1, size * now // ramp_at)) for tokens, size in ramp.points))
-            stepping = replace(stepping, sizes=sizes)
         whole, end = (self._rows(), first_epoch + args.num_train_epochs) if loader.finite else (NEVER, 1)
         at, used = Reached(0, position.step, position.tokens), position.epoch_row * together
         for epoch in range(position.epoch * loader.finite, math.ceil(end)):
-            rows, last = max(1, whole - used), NEVER
-            if epoch + 1 > end:
+            rows, last, unwanted = max(1, whole - used), NEVER, epoch + 1 - end
+            if unwanted > 0 and loader.layout.ramp:
+                rows = max(0, rows - math.floor(round(unwanted * whole, 6)))
+            elif unwanted > 0:
                 unskipped = replace(stepping, skipped=())
-                beyond = (epoch + 1 - end) * (unskipped.through(at, whole).steps - at.steps)
-                last = unskipped.through(at, rows).steps - math.floor(round(beyond, 6))
+                beyond = math.floor(round(unwanted * unskipped.through(at, whole).steps, 6))
+                last = unskipped.through(at, rows).steps - beyond
             if not (room := loader.budget.rows_left(at.tokens, together)):
-                break
-            at, used = stepping.through(at, int(min(rows, room)), last), 0
-        return at.steps
+                return
+            after = stepping.through(at, int(min(rows, room)), last)
+            yield after.steps, after.rows - after.skipped_rows
+            at, used = Reached(0, after.batches, after.tokens), 0
 
     def _asked(self, args: Any) -> Asked:
         if max_steps := _max_steps_in(args):

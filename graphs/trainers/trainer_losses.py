@@ -17,6 +17,10 @@ class LossBySource(Trainer):
     _trained: SourceLosses | None = None
     _evaluated: SourceLosses | None = None
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._trained = None
+        return super().train(*args, **kwargs)
+
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._trained = self._trained or self._new_losses(inputs)
         with _watching(self._trained, model, inputs):

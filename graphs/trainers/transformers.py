@@ -126,7 +126,7 @@ class WithLoaders(LossBySource, Weighing):
 
     def _look_ahead(self) -> Iterator[Any]:
         with self.loader.twin() as twin:
-            twin.load_state_dict(self.loader.state_dict())
+            twin.load_own_files(self.loader.state_dict())
             yield from twin
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
 """`tokenloom inspect`: the graph as a tree, and its batches as marked text."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
@@ -18,6 +19,9 @@ from tokenloom.tools.inspect.spans import RowView, Span, Speller
 from tokenloom.tools.inspect.view import BatchView, Charts, View
 from tokenloom.tools.state.files import Saved, opened
 
+if TYPE_CHECKING:
+    from tokenloom.graphs import Loader
+
 _SPAN_TOKENS = 128
 _CHART_ROWS = 1000
 _STYLES = {"text": "", "loss": "green", "padding": "dim", "omitted": "dim", "document": "bold cyan"}
@@ -31,6 +35,7 @@ def inspect(
     step: int | None = None,
     optimizer_step: int | None = None,
     accumulate: Any = None,
+    added_files: bool | None = None,
     batches: int = 1,
     span_tokens: int = _SPAN_TOKENS,
     html: str | os.PathLike[str] | None = None,
@@ -39,6 +44,7 @@ def inspect(
 ) -> View:
     """The batches from `step` on, or those of `optimizer_step`, for `rank` or else for every rank.
 
+    `added_files` says whether files that the state lacks had joined the run by then.
     `html` names a page to write, with charts.
     """
     recipe, state = recipe_of(target, data, **options), opened(state) if state else own_start(target)
@@ -50,12 +56,12 @@ def inspect(
     view = View(recipe.get("graph") or recipe["preset"], repr(first).split("\n"), [], [])
     recipe["tokenizer"] = first.encoder
     if optimizer_step is not None:
-        with without_loss_notices(), loader_to_view(recipe, prefetch=0, workers=0) as loader:
+        with without_loss_notices(), _loader_of(recipe, state, added_files) as loader:
             step, batches = batches_of(loader, state, optimizer_step, accumulate)
     ranks = [first.layout.rank] if "rank" in recipe else range(first.layout.world_size)
     with without_loss_notices(), progress("steps") as advance:
         for rank in ranks:
-            with loader_to_view(recipe, rank=rank, prefetch=0, workers=0) as loader:
+            with _loader_of(recipe | {"rank": rank}, state, added_files) as loader:
                 speller = Speller(loader, span_tokens)
                 view.batches += [BatchView.of(b, rank, speller) for b in replay(loader, state, step, batches, advance)]
     view.batches.sort(key=lambda batch: batch.step)
@@ -70,12 +76,26 @@ def inspect(
     return view
 
 
+def _loader_of(recipe: Mapping[str, Any], state: Mapping[str, str] | None, added_files: bool | None) -> "Loader":
+    loader = loader_to_view(recipe, prefetch=0, workers=0)
+    if state and not added_files:
+        listed = sum(len(source.files) for source in loader.sources.values())
+        loader.load_own_files(state)
+        if added_files is None and (more := listed - sum(len(source.files) for source in loader.sources.values())):
+            raise OptionError(
+                f"{more:,} file(s) were added after this state was saved. If the run was resumed from it with those, "
+                "pass --added-files. If it went on without them, pass --no-added-files."
+            )
+    return loader
+
+
 def command(
     words: Words,
     state: Annotated[list[Path] | None, typer.Option(help="A saved state. Repeat it for each rank's file.")] = None,
     step: Annotated[int | None, typer.Option(min=0, help="The step, from 0. By default, the state's next.")] = None,
     optimizer_step: Annotated[int | None, typer.Option(help="Show the batches of this optimizer step, from 1.")] = None,
     accumulate: Accumulate = None,
+    added_files: Annotated[bool | None, typer.Option(help="Whether files that the state lacks had joined.")] = None,
     batches: Annotated[int, typer.Option(min=0, help="How many steps to show.")] = 1,
     span_tokens: Annotated[int, typer.Option(min=0, help="Shorten longer runs of text. 0 shows all.")] = _SPAN_TOKENS,
     html: Annotated[Path | None, typer.Option(help="Write a page, with charts, to this file.")] = None,
@@ -87,6 +107,7 @@ def command(
         "step": step,
         "optimizer_step": optimizer_step,
         "accumulate": accumulate,
+        "added_files": added_files,
         "batches": batches,
     }
     view = inspect(recipe_from_words(words), state=state, span_tokens=span_tokens, html=html, sample=sample, **which)

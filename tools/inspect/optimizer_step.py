@@ -34,7 +34,7 @@ def batches_of(loader: "Loader", state: Mapping[str, str] | None, step: int, acc
     together, options = loader.layout.together, loader.options
     stepping = Stepping.of(loader.assembly.lane_maker, Ramp.of(accumulate, "accumulate"), options.skip_steps)
     while room := loader.budget.rows_left(at.tokens, together):
-        rows = int(min(room, loader.rows_in(epoch) - used * together if loader.finite else NEVER))
+        rows = int(min(room, loader.count_rows(epoch) - used * together if loader.finite else NEVER))
         before, after = (stepping.through(at, rows, last) for last in (step - 1, step))
         if after.steps == step:
             return before.batches, after.batches - before.batches - options.skipped(before.batches, after.batches)

@@ -83,7 +83,8 @@ def doubt_about_layout(loader: "Loader", state: Mapping[str, str]) -> str | None
     from tokenloom.graphs.state.saved import read_header
 
     header, stepping = read_header(state), Stepping.of(loader.assembly.lane_maker)
-    rows, now = header.row * loader.layout.together, stepping.through(Reached(), NEVER, header.step).rows
+    room = int(min(NEVER, loader.budget.rows_left(0, loader.layout.together)))
+    rows, now = header.row * loader.layout.together, stepping.through(Reached(), room, header.step).rows
     if header.epoch or rows == now:
         return None
     return (

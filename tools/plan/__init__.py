@@ -17,9 +17,11 @@ def plan(
 ) -> dict[str, Any]:
     """`loader.plan()` of a recipe, for rank 0 unless `rank` says another. With a `state`, as that run would go on."""
     with loader_to_view(recipe_of(target, data, **options), prefetch=0) as loader:
-        if state:
-            loader.load_state_dict(opened(state))
-        return loader.plan(accumulate)
+        if not state:
+            return loader.plan(accumulate)
+        loader.load_state_dict(opened(state))
+        made, has_end = loader.position.step, loader.options.max_tokens and not loader.finite
+        return loader.plan(accumulate) | {"steps_made": made, "steps_left": len(loader) - made if has_end else None}
 
 
 def command(

@@ -75,8 +75,9 @@ def source_figures(plan: Mapping[str, Any]) -> list[tuple[str, ...]]:
 def run_figures(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("tokens", short(plan["tokens"])),
-        ("steps", f"{plan['steps']:,}"),
+        ("steps, if all were of these sizes" if plan.get("steps_made") else "steps", f"{plan['steps']:,}"),
         *[("optimizer steps", f"{plan['optimizer_steps']:,}")] * (plan["optimizer_steps"] != plan["steps"]),
+        *((name.replace("_", " "), f"{plan[name]:,}") for name in ("steps_made", "steps_left") if plan.get(name)),
         *map(_size_figures, plan["batch_sizes"]),
         *((f"validation of {name}", _validation_figure(one)) for name, one in plan["validation"].items()),
         ("ranks", f"{plan['world_size']:,}"),
