@@ -102,8 +102,8 @@ def _is_whole(value: Any, least: int) -> bool:
 
 
 def _size_or_points(given: Any) -> Any:
-    if isinstance(given, dict):
-        raise ValueError("Write a schedule as a list of points, as in [[0, 2], [1e9, 8]]")
+    if isinstance(given, dict | bool):
+        raise ValueError("Give a number, or a schedule as a list of points, as in [[0, 2], [1e9, 8]]")
     if not isinstance(given, list | tuple):
         return _SIZE.validate_python(given)
     points = _checked(given)

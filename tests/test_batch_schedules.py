@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, islice, repeat
 
 import pytest
+from command_line import run
 from helpers import check_resume, run_ranks, take, tokenizer, write_jsonl
 
 from tokenloom import graphs, nodes
@@ -132,6 +133,9 @@ def test_a_recipe_is_planned_and_inspected(tmp_path):
     figures = dict(run_figures(plan(recipe, world_size=2, accumulate=[[0, 1], [200, 2]])))
     assert (figures["steps"], figures["optimizer steps"], figures["rows in a step"]) == ("15", "13", "4")
     assert figures["rows in a step from 200 tokens"] == "2 x 10"
+    flags = "--batch-size", "[[0, 2], [1e2, 5]]", "--world-size", 2, "--accumulate", "[[0, 1], [2e2, 2]]"
+    assert "2 x 10" in run("plan", recipe, *flags).out
+    assert "Step 3," in run("inspect", recipe, "--batch-size", 3, "--optimizer-step", 2, "--accumulate", 3).out
     loader = graphs.load(recipe)
     take(loader, 14)
     (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))

@@ -256,8 +256,8 @@ class Loader(Generic[BatchT]):
         if not loaders:
             raise OptionError(
                 "No source holds anything out, or has a validation split. Start the run with a holdout, such as "
-                "holdout=0.001. A folder that was prepared with one has only one side: "
-                'prepare the other with subset="validation".'
+                "holdout=0.001. A folder that was prepared with one has only one side: prepare the other with "
+                'subset="validation".'
             )
         for warning in too_small:
             log.warning("%s", warning)

@@ -93,7 +93,7 @@ class LoaderDataModule(LightningDataModule):
         self._watcher.validation, passes = made if isinstance(made, Mapping) else {"": made}, {}
         self._watcher.join(self.trainer)
         for number, (name, loader) in enumerate(self._watcher.validation.items()):
-            batches = validation_passes(self._checked(loader), idle_keys(loader, self.model))
+            batches = validation_passes(self._checked(loader), idle_keys(loader, self._model))
             passes[name] = Passes(partial(self._watcher.noting, number, batches))
         return passes if isinstance(made, Mapping) else passes[""]
 
@@ -120,7 +120,7 @@ class LoaderDataModule(LightningDataModule):
             self.trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
 
     @property
-    def model(self) -> Any:
+    def _model(self) -> Any:
         """The outermost part of the module that takes ids."""
         _, *parts = self.trainer.lightning_module.modules()
         return next((one for one in parts if embedding_of(one) and "input_ids" in parameters_of(one)), None)
@@ -161,9 +161,8 @@ class LoaderDataModule(LightningDataModule):
     def _follow(self, fresh: Course) -> None:
         """After a resume with steps of another size, `max_steps` and the schedules go on by the data."""
         trainer, before = self.trainer, (self._course if self.trainer.global_step else None) or fresh
-        course = (before if before.resized else before.but(done=Fraction(trainer.global_step))).laid_out_as(
-            fresh, self.loader.position.tokens
-        )
+        course = before if before.resized else before.but(done=Fraction(trainer.global_step))
+        course = course.laid_out_as(fresh, self.loader.position.tokens)
         if trainer.max_steps > 0:
             course = course.until_step(trainer.max_steps, trainer.global_step, before)
         else:
@@ -208,7 +207,7 @@ class LoaderDataModule(LightningDataModule):
 
     def _check_model(self) -> None:
         """Under a strategy that shards, a part of the module cannot be called alone."""
-        strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self.model, False
+        strategy, module, model, self._check = self.trainer.strategy, self.trainer.lightning_module, self._model, False
         whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
         if model is not None and whole:
             # With a head, an encoder or a teacher beside it, the module has a loss of its own.
@@ -220,7 +219,7 @@ class LoaderDataModule(LightningDataModule):
         self._take_back_unused()
         size, device = self.trainer.accumulate_grad_batches, self.trainer.strategy.root_device
         parts, batches = context_parallel_size(self.loader) or 1, self._recorded(size)
-        batches = fitted(batches, idle_keys(self.loader, self.model))
+        batches = fitted(batches, idle_keys(self.loader, self._model))
         steps = optimizer_steps(batches, size, device, normalize=self._normalize, context_parallel=parts)
         for number, step in enumerate(steps, self.trainer.global_step + 1):
             self._end_after(number, self._read[max(self._read)][0].course)

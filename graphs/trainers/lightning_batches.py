@@ -74,7 +74,7 @@ class BatchWatcher(Callback):
         self._watch.__exit__(type(exception), exception, exception.__traceback__)
 
     def _begin(self, losses: SourceLosses, batch: Any) -> None:
-        if (model := self._data.model) is None:
+        if (model := self._data._model) is None:
             raise OptionError(
                 "loss_by_source needs a part of the module that takes input_ids and gives logits, as a transformers "
                 "model does. Leave it out, and give your per-token losses to SourceLosses."
