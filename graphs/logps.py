@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
+from tokenloom.graphs.builder.ranks import of_all_ranks
 from tokenloom.graphs.builder.sources import unweighted
 from tokenloom.graphs.model_check.undisturbed import evaluating
 from tokenloom.graphs.prebuilt.dpo import dpo
@@ -64,8 +65,7 @@ def _scored(model: torch.nn.Module, batch: Batch) -> Iterator[tuple[bytes, float
 
 
 def _write_gathered(logps: dict[bytes, float], day: str, path: Path) -> None:
-    shares = [logps] * dist.get_world_size()
-    dist.all_gather_object(shares, logps)
+    shares = of_all_ranks(logps)
     # Each machine's first rank writes, since the machines may share no disk.
     if int(os.environ.get("LOCAL_RANK", dist.get_rank())) == 0:
         whole = {key: logp for share in shares for key, logp in share.items()}

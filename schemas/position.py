@@ -15,6 +15,10 @@ CUT_AT = "cut_at"
 """In a mark, it gives the length of the rows that were served, where rows of another length are to follow."""
 
 
+def summed(counts: Counts, more: Counts) -> Counts:
+    return {**counts, **{name: counts.get(name, 0) + amount for name, amount in more.items()}}
+
+
 def marks_of(state: dict[str, Any] | None) -> Marks:
     """From a node's state, which holds that of its source under "source"."""
     if state is None or not isinstance(state.get("source", 0), dict | None):

@@ -26,7 +26,7 @@ class Ramp:
     def of(given: Any, name: str = "batch_size") -> "Ramp":
         """From a number or from points, as the user gives the option of that name."""
         if not isinstance(given, list | tuple):
-            if not _is_whole(given, 1):
+            if not _is_size(given):
                 raise OptionError(f"{name}={given!r} should be 1 or more, or a schedule [[tokens, size], ...].")
             return Ramp(((0, int(given)),))
         try:
@@ -57,9 +57,9 @@ class Ramp:
     def times(self, factor: int) -> "Ramp":
         return Ramp(tuple((tokens, size * factor) for tokens, size in self.points))
 
-    def between(self, start: int, stop: int = NEVER) -> "Ramp":
-        """One with the same sizes for the steps that begin there, and no other change."""
-        return Ramp(((0, self.at(start)), *(point for point in self.points if start < point[0] < stop)))
+    def since(self, tokens: int) -> "Ramp":
+        """One with the same sizes from there on, and no change before."""
+        return Ramp(((0, self.at(tokens)), *self.points[self._passed(tokens) :]))
 
     def _passed(self, tokens: int) -> int:
         return bisect_right(self.points, (tokens, NEVER))
@@ -86,7 +86,7 @@ def _fault_of(point: Any, last: int | None) -> str | None:
         return "should stand at 0 tokens, to give the first size"
     if last is not None and math.ceil(tokens) <= last:
         return f"should stand after the point before it, which is at {last:,} tokens"
-    return None if _is_whole(point[1], 1) else "should have a whole size, 1 or more"
+    return None if _is_size(point[1]) else "should have a whole size, 1 or more"
 
 
 def _number(value: Any) -> float:
@@ -97,8 +97,8 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _is_whole(value: Any, least: int) -> bool:
-    return isinstance(value, Real) and least <= _number(value) < NEVER and not _number(value) % 1
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and 1 <= _number(value) < NEVER and not _number(value) % 1
 
 
 def _size_or_points(given: Any) -> Any:

@@ -16,6 +16,7 @@ from tokenloom.nodes.core.keys import key_of
 from tokenloom.nodes.core.ledger import Policy, uncounted
 from tokenloom.nodes.core.node import Node, Out, upstream
 from tokenloom.nodes.core.step import GraphStep
+from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.core.workers import Pool, spread
 from tokenloom.nodes.io.records.shuffle import Shuffle
 from tokenloom.nodes.io.sources.gauge import Gauge
@@ -100,6 +101,16 @@ class Chains:
     @property
     def geometry(self) -> Geometry:
         return self.context.geometry
+
+    @property
+    def whole_folders(self) -> set[str]:
+        """The sources that began with the files of all their splits."""
+        return {name for name, source in self.sources.items() if source.whole_folders}
+
+    @property
+    def window_after_mix(self) -> GraphStep | None:
+        """The first step that holds mixed rows, which a change of the sources would lose."""
+        return next((step for step in self.lane_steps if issubclass(step.node, Window)), None)
 
     @cached_property
     def _gauges(self) -> dict[str, Gauge]:

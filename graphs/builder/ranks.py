@@ -1,6 +1,7 @@
 """Where this process stands among the ranks, and what it may use."""
 
 import os
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -8,6 +9,7 @@ from tokenloom.nodes.stream.layout import Layout
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.common import Options
 
+T = TypeVar("T")
 _MOST_WORKERS = 4
 
 
@@ -41,6 +43,15 @@ def check_rank(options: Options, layout: Layout) -> None:
             f"{dist.get_rank()} of {dist.get_world_size()}. Make it once the process group has started, or pass rank "
             "and world_size."
         )
+
+
+def of_all_ranks(own: T, group: Any = None) -> list[T]:
+    """Every rank's value, on every rank. All ranks of the process group must call it."""
+    values = [own]
+    if dist.is_available() and dist.is_initialized():
+        values *= dist.get_world_size(group)
+        dist.all_gather_object(values, own, group)
+    return values
 
 
 def usable_cores() -> int:

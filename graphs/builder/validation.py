@@ -27,13 +27,14 @@ class HeldOut(NamedTuple):
     split: str | None = None
     """None for the source's holdout."""
 
+    @property
+    def too_small(self) -> str:
+        return printable(f"Source {self.source!r} is too small for its holdout to give a row.")
+
 
 class Wishes(NamedTuple):
     max_tokens: Any = None
     batch_size: Any = None
-
-
-_ALL = Wishes()
 
 
 def held_out_of(run: Assembly) -> dict[str, HeldOut]:
@@ -65,7 +66,7 @@ def _validation_splits(source: Source[Any]) -> list[str]:
     return [VALIDATION] if source.split_field.leaves_out_validation and source.split_field.is_in(source.files) else []
 
 
-def assembly_of(run: Assembly, part: HeldOut, wishes: Wishes = _ALL) -> Assembly | None:
+def assembly_of(run: Assembly, part: HeldOut, wishes: Wishes) -> Assembly | None:
     """None if it has no row. A holdout has the run's geometry and listing, so it picks the very same records."""
     blueprint, source, name = run.blueprint, run.chains.sources.get(part.source), part.source
     changes = ONE_PASS | {"seed": 0} | _sizes(run, wishes) | (unused_options(source) if source else {})
@@ -82,8 +83,8 @@ def assembly_of(run: Assembly, part: HeldOut, wishes: Wishes = _ALL) -> Assembly
     options = source.options if source else blueprint.options
     own = replace(blueprint, recipe={**blueprint.recipe, **changes}, options=replace(options, **changes))
     if source and not part.split:
-        host, whole = Host({name: source.selection.copied()}), [name] * source.whole_folders
-        held = assemble(own, run.chains.geometry, whole, run.kept.known, host)
+        host = Host({name: source.selection.copied()})
+        held = assemble(own, run.chains.geometry, run.chains.whole_folders, run.kept.known, host)
         span = {"span": source.reading.record_tokens}
         held = held.following({name: held.fingerprint.sources[name].model_copy(update=span)}, run.kept.known)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.graphs.builder.assembly import Assembly
-from tokenloom.graphs.builder.validation import assembly_of, held_out_of
+from tokenloom.graphs.builder.validation import Wishes, assembly_of, held_out_of
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.state import SourceSize
 
@@ -14,12 +14,12 @@ def validation_in(run: Assembly, sizes: Mapping[str, SourceSize]) -> tuple[dict[
     figures, warnings = {}, []
     for name, part in held_out_of(run).items() if run.chains.options.subset == "train" else ():
         try:
-            held = assembly_of(run, part)
+            held = assembly_of(run, part, Wishes())
         except OptionError as error:
             warnings.append(f"loader.validation() will fail: {error}")
             continue
         if held is None:
-            warnings += [f"Source {name!r} is too small for its holdout to give a row."] * (not part.split)
+            warnings += [] if part.split else [part.too_small]
             continue
         holdout = held.chains.sources[part.source].options.holdout
         if holdout % 1 and not sizes[part.source].exact:  # A sample of such a holdout would read far.

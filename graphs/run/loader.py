@@ -31,7 +31,7 @@ from tokenloom.nodes.core.ledger import Ledger, log
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.stream.layout import Budget, Layout
 from tokenloom.schemas.batch import Batch
-from tokenloom.schemas.errors import OptionError, printable
+from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.chat import SftOptions
 from tokenloom.schemas.options.pretrain import PretrainOptions
 from tokenloom.schemas.position import Position
@@ -250,7 +250,7 @@ class Loader(Generic[BatchT]):
                 loaders[name] = loader = _Validation[BatchT](assembly, self._producer)
                 loader.convert, self._followers[loader] = self.convert, partial(assembly_of, part=part, wishes=wishes)
             elif not part.split:
-                too_small.append(printable(f"Source {name!r} is too small for its holdout to give a row."))
+                too_small.append(part.too_small)
         if too_small and not loaders:
             raise OptionError(f"{too_small[0]} Start the run with a larger one, or with a number such as holdout=10.")
         if not loaders:

@@ -12,7 +12,6 @@ from tokenloom.graphs.builder.assembly import Assembly, Host, assemble
 from tokenloom.graphs.builder.lanes import LaneMaker
 from tokenloom.graphs.state.listings import Match, matched, news_of
 from tokenloom.nodes.core.ledger import log
-from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.formats import FORMATS
 from tokenloom.nodes.io.storage.selection import Selection
 from tokenloom.nodes.stream.lots import joined_by_a_lot
@@ -74,17 +73,16 @@ def _access_to(files: Sequence[DataFile]) -> tuple[bool, bool]:
 
 
 def _with(assembly: Assembly, changed: Mapping[str, Selection]) -> Assembly:
-    sources = assembly.chains.sources
-    listings = {name: changed.get(name) or source.selection.copied() for name, source in sources.items()}
-    whole = [name for name, source in sources.items() if source.whole_folders]
-    return assemble(assembly.blueprint, assembly.chains.geometry, whole, host=Host(listings))
+    chains = assembly.chains
+    listings = {name: changed.get(name) or source.selection.copied() for name, source in chains.sources.items()}
+    return assemble(assembly.blueprint, chains.geometry, chains.whole_folders, host=Host(listings))
 
 
 def grown(assembly: Assembly, position: Position, added: Mapping[str, Sequence[DataFile]]) -> tuple[Assembly, Position]:
-    if position.row and (held := [step.name for step in assembly.chains.lane_steps if issubclass(step.node, Window)]):
+    if position.row and (window := assembly.chains.window_after_mix):
         later = "and add the new ones to a state that was saved at an epoch's end"
         remedy = f"Go on with the old files, {later if assembly.chains.epochs.rewind else 'or start a new run'}."
-        raise StateError(f"Files cannot join here, since {held[0]} holds a window of mixed rows. {remedy}")
+        raise StateError(f"Files cannot join here, since {window.name} holds a window of mixed rows. {remedy}")
     known, listings = assembly.fingerprint_of_run(with_cuts=True).sources, {}
     for name, files in added.items():
         old = assembly.chains.sources[name].selection

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch.distributed as dist
-
+from tokenloom.graphs.builder.ranks import of_all_ranks
 from tokenloom.graphs.state.saved import one_entry, read_header, read_position
 from tokenloom.schemas.errors import StateError
 from tokenloom.schemas.position import Marks, Position
@@ -53,8 +52,4 @@ def _diverged(part: str) -> StateError:
 
 def gather_state(loader: Any, group: Any = None) -> dict[str, str]:
     """The whole state of a loader, on every rank. All ranks of the process group must call it after the same batch."""
-    states = [loader.state_dict()]
-    if dist.is_available() and dist.is_initialized():
-        states *= dist.get_world_size(group)
-        dist.all_gather_object(states, states[0], group)
-    return merge_states(states)
+    return merge_states(of_all_ranks(loader.state_dict(), group))

@@ -22,7 +22,6 @@ from tokenloom.graphs.state.move_back import moved_back
 from tokenloom.graphs.state.saved import lanes_in, read_header, read_position
 from tokenloom.nodes.core.ledger import log
 from tokenloom.nodes.core.node import Map
-from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.io.sources.index import holdout_key
 from tokenloom.schemas.errors import StateError, printable
 from tokenloom.schemas.geometry import GEOMETRY
@@ -32,14 +31,14 @@ from tokenloom.schemas.rows import Rows
 from tokenloom.schemas.state import READING, Header
 
 
-def resumed(assembly: Assembly, state: Mapping[str, str], adds_files: bool = True) -> tuple[Assembly, Position]:
+def resumed(assembly: Assembly, state: Mapping[str, str], adds_files: bool) -> tuple[Assembly, Position]:
     """It changes nothing, and refuses a state of another stream. The assembly must not be running."""
     blueprint, header, names = assembly.blueprint, read_header(state), assembly.chains.sources
     known = {name: source for name, source in header.fingerprint.sources.items() if name in names}
     by_hand = was_joined_by_hand(header, blueprint)
     readings = {name: source.reading for name, source in known.items() if by_hand or source.reading < READING}
     whole = {name for name, source in known.items() if source.whole_folders}
-    if (header.geometry, whole) != (assembly.chains.geometry, {name for name in names if names[name].whole_folders}):
+    if (header.geometry, whole) != (assembly.chains.geometry, assembly.chains.whole_folders):
         assembly = assemble(blueprint, header.geometry, whole)
     assembly, added, faults = with_the_states_files(assembly, header, adds_files)
     unsure = with_guessed_keys(header, blueprint) if by_hand else set()
@@ -117,7 +116,7 @@ def _causes(
         ]
     if other_length and (why := _why_rows_keep_their_length(assembly.chains)):
         return [f'seq_len can change only for concat packing, and {why}. Start a new run for another "seq_len"']
-    if other_mix and any(issubclass(step.node, Window) for step in assembly.chains.lane_steps):
+    if other_mix and assembly.chains.window_after_mix:
         return ["the mix changed, but this graph holds a window of rows from the old mix, which would be lost"]
     return []
 

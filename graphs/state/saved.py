@@ -45,7 +45,7 @@ def write_state(
         row=position.row,
         epoch_row=position.epoch_row,
         tokens=position.tokens,
-        global_batch=global_sizes.between(position.tokens).points if global_sizes else None,
+        global_batch=global_sizes.since(position.tokens).points if global_sizes else None,
         lanes=lanes,
         fingerprint=fingerprint,
         kept=dict(sorted(kept.items())),

@@ -150,7 +150,7 @@ class Course(BaseModel, frozen=True):
 
 def _shape(points: Points, tokens: int) -> list[tuple[int, Fraction]]:
     """The changes that are still to come, each as a factor."""
-    (_, now), *later = Ramp(points).between(tokens).points
+    (_, now), *later = Ramp(points).since(tokens).points
     return [(start, Fraction(size, now)) for start, size in later]
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.nn.functional import cross_entropy, pad
 
+from tokenloom.graphs.builder.ranks import of_all_ranks
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.errors import OptionError
@@ -55,10 +55,7 @@ class SourceLosses:
     def means(self) -> dict[str, dict[str, float]]:
         """Each source's "loss" and, with a tokenizer, "bits_per_byte" since the last call. All ranks must call it."""
         self._settle()
-        everyone, self._sums = [dict(self._sums)], defaultdict(float)
-        if dist.is_available() and dist.is_initialized():
-            everyone *= dist.get_world_size()
-            dist.all_gather_object(everyone, everyone[0])
+        everyone, self._sums = of_all_ranks(dict(self._sums)), defaultdict(float)
         found = {}
         for name in sorted(set().union(*everyone)):
             loss, targets, size = np.sum([own[name] for own in everyone if name in own], axis=0).tolist()

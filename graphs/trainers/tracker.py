@@ -32,11 +32,8 @@ class Tracker(TrainerCallback):
 
     def __init__(self, loader: Loader[Any], args: Any) -> None:
         """It writes the run's steps into `args`, where the Trainer wants them."""
-        self.loader, self._given, self._rows = (
-            loader,
-            Snapshot(loader.state_dict()),
-            cache(lambda: loader.count_rows(loader.position.epoch)),
-        )
+        self.loader, self._given = loader, Snapshot(loader.state_dict())
+        self._rows = cache(lambda: loader.count_rows(loader.position.epoch))
         self._pacing = ExitStack()
         if not _max_steps_in(args):
             args.max_steps = max(1, self._steps_left(args, loader.position.epoch))

@@ -11,6 +11,7 @@ from contextvars import ContextVar, Token
 
 from tokenloom.nodes.core.causes import CAUSES
 from tokenloom.schemas.errors import DataError, RecordError, printable
+from tokenloom.schemas.position import summed
 
 log = logging.getLogger("tokenloom")
 _MOST_KEPT = 1000
@@ -101,7 +102,7 @@ class Ledger:
 
     def add(self, counts: Mapping[str, int]) -> None:
         if counts:
-            self.counts = {**self.counts, **{name: self.counts.get(name, 0) + n for name, n in counts.items()}}
+            self.counts = summed(self.counts, counts)
 
     def __enter__(self) -> "Ledger":
         self._token = _open.set(self)

@@ -16,7 +16,7 @@ from tokenloom.nodes.core.row_blocks import Taken, blocks_of, failure
 from tokenloom.nodes.core.window import epochs_done
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.items import offsets_of
-from tokenloom.schemas.position import CUT_AT, Counts, CursorPosition, marks_of, state_of
+from tokenloom.schemas.position import CUT_AT, Counts, CursorPosition, marks_of, state_of, summed
 from tokenloom.schemas.rows import Row
 
 
@@ -132,7 +132,7 @@ class Lots(Node[Row]):
                 hand.block = None  # Its memory is freed before the next is made.
                 hand.block, hand.used = next(hand.blocks), 0
                 if error := hand.block.error:
-                    counts = _sum_of(counts, hand.block.counts.get(0, {}))
+                    counts = summed(counts, hand.block.counts.get(0, {}))
                     if not isinstance(error, StopIteration):
                         yield failure(error, counts)
                         return
@@ -179,7 +179,7 @@ class Lots(Node[Row]):
                 for row, more in block.counts.items():
                     if 0 <= row - hand.used < len(own):
                         slot = own.item(row - hand.used)
-                        noted[slot] = _sum_of(noted.get(slot, {}), more)
+                        noted[slot] = summed(noted.get(slot, {}), more)
                 hand.place, hand.used = _after(hand.place, move, size), hand.used + len(own)
         rows = Columns.join(parts).take(np.concatenate([move.slots for move in moves.values()]).argsort())
         state_after = partial(_state_after, self._epoch, places, self._sizes, moves)
@@ -194,7 +194,3 @@ def _after(place: _Place, move: _Move | None, rows: Any) -> _Place:
 
 def _state_after(epoch: int, places: list[_Place], sizes: Sequence[float], moves: dict[int, _Move], rows: int) -> State:
     return _written(epoch, [_after(place, moves.get(number), rows) for number, place in enumerate(places)], sizes)
-
-
-def _sum_of(counts: Counts, more: Counts) -> Counts:
-    return {**counts, **{name: counts.get(name, 0) + amount for name, amount in more.items()}}

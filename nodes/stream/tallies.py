@@ -11,7 +11,7 @@ import numpy as np
 from tokenloom.nodes.steps.batch.about import TargetsIn
 from tokenloom.nodes.stream.layout import Layout
 from tokenloom.schemas.columns import MALFORMED, NUMBERS, Columns, Integers
-from tokenloom.schemas.position import Counts, CursorPosition, Given, LanePosition
+from tokenloom.schemas.position import Counts, CursorPosition, Given, LanePosition, summed
 
 ROWS, TOKENS, DOCUMENTS, TARGETS, UNKNOWN, EPOCH, SOURCE = range(7)
 """The figures of a row. Those before EPOCH add up to a tally, in which UNKNOWN counts the rows without TARGETS."""
@@ -139,8 +139,8 @@ class Log:
             np.copyto(figures[:, EPOCH], epochs[highs], where=highs > lows)
         for row, source, more, ended in self.notes:
             if self.first <= row < global_row:
-                own = counts[line := self.books.line(row, source)]
-                counts[line] = {**own, **{name: own.get(name, 0) + amount for name, amount in more.items()}}
+                line = self.books.line(row, source)
+                counts[line] = summed(counts[line], more)
                 if ended is not None:
                     figures[line, EPOCH] = ended
         for feed, rows, place_after, before in self.draws:

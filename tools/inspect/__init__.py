@@ -77,8 +77,11 @@ def inspect(
 
 
 def _loader_of(recipe: Mapping[str, Any], state: Mapping[str, str] | None, added_files: bool | None) -> "Loader":
+    """It stands at the state."""
     loader = loader_to_view(recipe, prefetch=0, workers=0)
-    if state and not added_files:
+    if state and added_files:
+        loader.load_state_dict(state)
+    elif state:
         listed = sum(len(source.files) for source in loader.sources.values())
         loader.load_own_files(state)
         if added_files is None and (more := listed - sum(len(source.files) for source in loader.sources.values())):

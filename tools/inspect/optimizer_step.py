@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def batches_of(loader: "Loader", state: Mapping[str, str] | None, step: int, accumulate: Any) -> tuple[int, int]:
     """The `info.step` of its first batch, and their number. The first optimizer step is 1.
 
-    It counts on from a checkpoint that knows its own optimizer step, and otherwise from the run's start.
+    It counts on from the loaded `state` if that knows its own optimizer step, and otherwise from the run's start.
     """
     from tokenloom.graphs.plan.stepping import Reached, Stepping
     from tokenloom.graphs.trainers.course import Course
@@ -26,8 +26,6 @@ def batches_of(loader: "Loader", state: Mapping[str, str] | None, step: int, acc
             "Pass 1 for a run without accumulation."
         )
     at, epoch, used = Reached(), 0, 0
-    if state:
-        loader.load_state_dict(state)
     if course and course.made is not None and course.made < step:
         position = loader.position
         at, epoch, used = Reached(course.made, position.step, position.tokens), position.epoch, position.epoch_row

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def replay(
     loader: "Loader", state: Mapping[str, str] | None, step: int | None, count: int, advance: Callable[[int], None]
 ) -> list[Batch]:
-    """`count` batches from `step` on, which by default is the state's next.
+    """`count` batches from `step` on, which by default is the state's next. The loader has loaded that.
 
     A state cannot be wound back. So for an earlier step the run is made again from its start, and must reach the state.
     """
@@ -25,7 +25,6 @@ def replay(
 
     if state is None:
         return _batches_at(loader, step or 0, count, advance)
-    loader.load_state_dict(state)
     header, saved = read_header(state), loader.state_dict()
     if step is None or step >= header.step:
         return _batches_at(loader, header.step if step is None else step, count, advance)

@@ -86,7 +86,7 @@ class Surroundings(NamedTuple):
 class Job:
     blueprint: Blueprint
     geometry: Geometry
-    whole_folders: list[str]
+    whole_folders: set[str]
     listings: Mapping[str, Selection]
     known: Mapping[str, SourcePrint]
     kept: Mapping[str, JsonValue]
@@ -106,7 +106,7 @@ class Job:
         return Job(
             replace(blueprint, recipe={"graph": blueprint.recipe["graph"]}, options=options),
             chains.geometry,
-            [name for name, source in chains.sources.items() if source.whole_folders],
+            chains.whole_folders,
             {name: source.selection for name, source in chains.sources.items()},
             assembly.fingerprint_of_run(with_cuts=True).sources,
             assembly.kept.known,
