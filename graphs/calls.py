@@ -10,8 +10,11 @@ from tokenloom.graphs.builder.context import Context
 from tokenloom.graphs.builder.sources import source_options
 from tokenloom.graphs.run.loader import Loader
 from tokenloom.nodes.core.step import GraphStep
+from tokenloom.nodes.steps.media.load_items import LoadItems
+from tokenloom.nodes.steps.media.place_items import PlaceItems
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.options.chat import ProcessorOptions
 from tokenloom.schemas.options.common import Options
 from tokenloom.schemas.options.help import options_text, signature_of
 from tokenloom.schemas.options.parsing import options_with, parse_options, unknown
@@ -55,6 +58,11 @@ def graph(
         return cast(Callable[P, Loader], call)
 
     return declare
+
+
+def labelled(options: ProcessorOptions, collate: GraphStep) -> Steps:
+    """The Collate, between the steps that a processor's items need."""
+    return [collate] if options.processor is None else [LoadItems.step(), collate, PlaceItems.step()]
 
 
 def graph_named(name: str) -> Graph:

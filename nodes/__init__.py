@@ -20,6 +20,9 @@ from tokenloom.nodes.steps.batch.prefetch import Prefetch
 from tokenloom.nodes.steps.batch.to_device import ToDevice
 from tokenloom.nodes.steps.chat.examples import EncodeChats
 from tokenloom.nodes.steps.chat.pairs import EncodePairs
+from tokenloom.nodes.steps.media.load import LoadMedia
+from tokenloom.nodes.steps.media.load_items import LoadItems
+from tokenloom.nodes.steps.media.place_items import PlaceItems
 from tokenloom.nodes.steps.pack.best_fit import BestFitPack
 from tokenloom.nodes.steps.pack.concat import ConcatPack
 from tokenloom.nodes.steps.pack.rows import AsRows, ReadyRows
@@ -39,7 +42,7 @@ from tokenloom.nodes.tasks.focused.slots import PadDocuments, SlotPack
 from tokenloom.nodes.tasks.instruct.split import PadInstructions, SplitInstruction
 from tokenloom.nodes.tasks.instruct.tokenize import TokenizeInstructions
 from tokenloom.nodes.tasks.kto import EncodeVerdicts, LabelVerdicts
-from tokenloom.nodes.tasks.media.load import LabelMultimodal, LoadMedia
+from tokenloom.nodes.tasks.media.label import LabelMultimodal
 from tokenloom.nodes.tasks.media.rows import MultimodalRows
 from tokenloom.nodes.tasks.mlm import LabelMasked, LeadingTokens, MaskTokens
 from tokenloom.nodes.tasks.prompts.rows import EncodePrompts, PadPrompts
@@ -77,6 +80,7 @@ __all__ = [
     "LeadingTokens",
     "LinearPack",
     "Lines",
+    "LoadItems",
     "LoadMedia",
     "Map",
     "MaskContexts",
@@ -88,6 +92,7 @@ __all__ = [
     "PadSliced",
     "Parse",
     "PlaceContexts",
+    "PlaceItems",
     "Prefetch",
     "Read",
     "Reading",

@@ -10,6 +10,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from tokenloom.schemas.files import Origin, Place
+from tokenloom.schemas.media import BatchItem
 from tokenloom.schemas.origins import Origins
 from tokenloom.schemas.position import Position
 
@@ -68,6 +69,8 @@ class BatchInfo:
     """The tokens on this rank, without padding and fillers."""
     sealed_prompts: Sequence[bytes] = field(default=(), repr=False)
     """Pickled by the graph, so that no change to a batch's reaches the data or a later epoch."""
+    items: Sequence[Sequence[BatchItem]] = field(default=(), repr=False, compare=False)
+    """Each row's images and clips, in a graph that has a processor."""
     _prompts: list[Prompt] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -129,7 +132,7 @@ class Batch(dict[str, Any]):
 
     def _check_offsets(self) -> None:
         offsets, ids = self.get("cu_seq_lens_q"), self.get("input_ids")
-        if offsets is not None and ids is not None and (end := offsets.tolist()[-1]) != ids.numel():
+        if not isinstance(offsets, str | None) and ids is not None and (end := offsets.tolist()[-1]) != ids.numel():
             raise ValueError(
                 f"cu_seq_lens_q ends at {end}, but input_ids has {ids.numel()} ids. A step that changes the batch's "
                 "shape must change the offsets too or, without flash attention, needs cu_seqlens=False"
@@ -143,6 +146,8 @@ class Batch(dict[str, Any]):
             raise ValueError(f"{first} must be an int64 tensor, not {dtype}")
         for name in others:
             value = self.get(name)
+            if name == "position_ids" and value is not None and value.shape[1:] == shape:
+                continue  # They have several axes, as along an image's height and width.
             if value is not None and (value.shape != shape or value.dtype != dtype):
                 hint = ". If they are a decoder's, set encoder_decoder = True in the Collate" * (name == "labels")
                 found = f"{name} is {value.dtype}{list(value.shape)}"

@@ -1,7 +1,8 @@
 """How a graph's batches are laid out, for the tools and the trainers that read them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Any, Literal
 
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.options.multimodal import Modality
@@ -35,6 +36,13 @@ class Form:
     has_reference_logps: bool = False
     contexts_in: Literal["encoder", "decoder", "replug"] | None = None
     modalities: tuple[Modality, ...] = ()
+    processor: Any = None
+    """The graph's, as the nodes have it."""
+
+    @property
+    def item_keys(self) -> Collection[str]:
+        """All that the processor may add to a batch."""
+        return self.processor.keys if self.processor else ()
 
     def __or__(self, later: "Form") -> "Form":
         values = ((one, getattr(later, one.name)) for one in fields(later))

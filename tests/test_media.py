@@ -12,9 +12,9 @@ from PIL import Image
 
 from tokenloom.nodes.core.ledger import Ledger
 from tokenloom.nodes.media import AudioPreprocessor, ImagePreprocessor, Modality, read_item
-from tokenloom.nodes.tasks.media.files import reading_from
-from tokenloom.nodes.tasks.media.load import task_label
-from tokenloom.nodes.tasks.media.root import Root
+from tokenloom.nodes.steps.media.files import reading_from
+from tokenloom.nodes.steps.media.load import task_label
+from tokenloom.nodes.steps.media.root import Root
 from tokenloom.schemas import OptionError, RecordError
 from tokenloom.schemas.options.common import ReadOptions
 

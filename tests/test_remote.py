@@ -18,7 +18,7 @@ from tokenloom import graphs
 from tokenloom.nodes.io.sources.interleave import Interleave
 from tokenloom.nodes.io.storage import retry
 from tokenloom.nodes.io.storage.cache import Copy, cached
-from tokenloom.nodes.io.storage.ranges import read_whole
+from tokenloom.nodes.io.storage.ranges import read_named
 from tokenloom.schemas.errors import FileError, OptionError, ReadError
 from tokenloom.schemas.options.common import ReadOptions
 
@@ -94,11 +94,11 @@ def test_what_cannot_be_read_is_raised_and_never_skipped(server):
 def test_a_file_that_a_record_names(server, root):
     fs, options, url = fsspec.filesystem("http"), ReadOptions(), f"{server.url}/flat/a.bin"
     server.faults = iter([503, None, "cut"])
-    assert read_whole(fs, url, 3000, options) == (root / "flat/a.bin").read_bytes()
+    assert read_named(fs, url, slice(None), 3000, options) == (root / "flat/a.bin").read_bytes()
     with pytest.raises(FileError, match="larger than 2,999 bytes"):
-        read_whole(fs, url, 2999, options)
+        read_named(fs, url, slice(None), 2999, options)
     with pytest.raises(FileNotFoundError):
-        read_whole(fs, f"{url}x", 3000, options)
+        read_named(fs, f"{url}x", slice(None), 3000, options)
 
 
 def test_a_served_file_that_changes(server, root):

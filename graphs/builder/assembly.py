@@ -156,6 +156,7 @@ def assemble(
         geometry=geometry,
         global_batch=layout.global_batch,
         lanes=layout.lanes,
+        has_peers=layout.world_size > 1,
         sources=sources,
     )
 

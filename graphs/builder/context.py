@@ -31,6 +31,8 @@ class Context:
     global_batch: int
     """The rows in a step, over all ranks. A step whose rows depend on it must declare it in its fingerprint."""
     lanes: int
+    has_peers: bool = False
+    """Whether there are other ranks. It is for the steps after the batcher."""
     sources: Mapping[str, Source[Any]]
     once: Once = field(default_factory=Once)
 
@@ -57,6 +59,8 @@ class Context:
         values = {name: value for name, value in values_of(own).items() if name not in _WITHHELD}
         if values.get("pad_id") is None:
             values["pad_id"] = (encoder.pad_id if encoder else values.get("eos_id")) or 0
+        if encoder and encoder.processor and values.get("processor") is not None:
+            values["processor"] = encoder.processor
         return {
             **values,
             **vars(self),

@@ -7,6 +7,7 @@ import torch
 
 from tokenloom.graphs.builder.assembly import Assembly
 from tokenloom.graphs.model_check.isolation import isolation_fault
+from tokenloom.graphs.model_check.items import items_fault
 from tokenloom.graphs.model_check.side_inputs import side_inputs_fault, side_inputs_of, watch_first_call
 from tokenloom.graphs.model_check.signature import keys_fault, untaken
 from tokenloom.graphs.model_check.sizes import ids_fault, positions_fault
@@ -44,6 +45,8 @@ def check_model(
                 if whole_batches:
                     keys = untaken(model, trial.batch([trial.ids(1)])) - {*left_out}
                 faults["positions"] = positions_fault(trial)
+                if assembly.form.processor and not faults["ids"]:
+                    faults["items"] = items_fault(trial)
                 if assembly.form.isolates:
                     faults["isolation"] = isolation_fault(trial)
                 if loss and not assembly.form.rows_are:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tokenloom.graphs.model_check.items import differs_from_alone
 from tokenloom.graphs.model_check.trial import Ids, Trial
 from tokenloom.schemas.errors import OptionError
 
@@ -19,21 +20,28 @@ _REMEDIES: list[dict[str, Any]] = [
     {"cu_seqlens": True, "seq_idx": True},
     {"cu_seqlens": True, "seq_idx": True, "batch_size": 1},
 ]
+_WITH_A_PROCESSOR: list[dict[str, Any]] = [{"batch_size": 1}, {"cu_seqlens": None, "batch_size": 1}, *_REMEDIES]
 
 
 def isolation_fault(trial: Trial) -> str | None:
     try:
-        if not _leaks(trial):
+        if not (found := _fault(trial)):
             return None
-        found = "Packed documents see each other in this model: changing one changed the next one's logits."
     except OptionError as error:  # The kernels of linear attention take offsets in one row only.
         found = str(error)
-    for options in _REMEDIES:
+    for options in _WITH_A_PROCESSOR if trial.assembly.form.processor else _REMEDIES:
         with suppress(OptionError):
-            if not _leaks(trial, **options):
+            if not _fault(trial, **options):
                 given = " and ".join(f"{name}={value}" for name, value in options.items())
                 return f"{found} Pass {given}, which kept the documents apart in this trial."
     return f"{found} Use unpacked rows (sft without packing), or pass isolate=False to train on whole rows."
+
+
+def _fault(trial: Trial, **options: Any) -> str | None:
+    leaks, differs = _leaks(trial, **options), trial.assembly.form.processor and differs_from_alone(trial, **options)
+    if leaks:
+        return "Packed documents see each other in this model: changing one changed the next one's logits."
+    return "In this model, a packed chat with an image or clip has other logits than it has alone." if differs else None
 
 
 def _leaks(trial: Trial, **options: Any) -> bool:

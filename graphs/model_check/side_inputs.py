@@ -65,7 +65,7 @@ def _is_ignored(trial: Trial, batch: Mapping[str, Any], name: str) -> bool:
     if is_stock(trial.model) and name in batch and name not in parameters_of(trial.model):
         return True
     spoilt: list[Any] = []
-    other = {**batch, name: _with_nan(batch.get(name), spoilt)}
+    other = {**batch, name: with_nan(batch.get(name), spoilt)}
     # Ids and raw items cannot be NaN. They are left out instead, unless the model asks for them by name.
     if not spoilt and name not in parameters_of(trial.model):
         del other[name]
@@ -75,12 +75,12 @@ def _is_ignored(trial: Trial, batch: Mapping[str, Any], name: str) -> bool:
         return False
 
 
-def _with_nan(value: Any, spoilt: list[Any]) -> Any:
+def with_nan(value: Any, spoilt: list[Any]) -> Any:
     """NaN also passes a gate or a projection that starts at zero, where any other change would be lost."""
     if isinstance(value, Mapping):
-        return {name: _with_nan(inner, spoilt) for name, inner in value.items()}
+        return {name: with_nan(inner, spoilt) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_with_nan(inner, spoilt) for inner in value]
+        return [with_nan(inner, spoilt) for inner in value]
     if isinstance(value, torch.Tensor | np.ndarray) and "float" in str(value.dtype):
         spoilt.append(value)
         return value * np.nan

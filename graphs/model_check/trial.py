@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from tokenloom.nodes.steps.batch.packed import LabelPacked
 from tokenloom.nodes.steps.batch.padded import LabelPadded
 from tokenloom.nodes.steps.batch.pairs import LabelPairs
 from tokenloom.nodes.steps.batch.to_device import map_tensors
+from tokenloom.nodes.steps.media.place_items import PlaceItems
 from tokenloom.nodes.tasks.kto import LabelVerdicts
 from tokenloom.nodes.tasks.mlm import LabelMasked
 from tokenloom.nodes.tasks.prompts.rows import PadPrompts
 from tokenloom.schemas.batch import FLASH_KEYS, IGNORE_INDEX, Batch, BatchInfo
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.media import LOADED, BatchItem
 from tokenloom.schemas.position import Position
 from tokenloom.schemas.rows import Row, Step
 
@@ -58,24 +61,40 @@ class Trial:
         low, high = self._ordinary
         return low + (ids - low + self._chance.integers(1, max(2, high - low), len(ids))) % (high - low)
 
-    def batch(self, documents: Sequence[Ids], batch_size: int | None = None, **keys: bool) -> dict[str, Any]:
+    def with_items(self, ids: Ids) -> Ids:
+        """With the tokens of a blank item of each kind after the first. A batch then gets those items."""
+        runs = [np.full(item.tokens, token) for token, item in self._blanks.items()]
+        return np.concatenate([ids[:1], *runs, ids[1:]])
+
+    @cached_property
+    def _blanks(self) -> dict[int, BatchItem]:
+        media = processor.media.values() if (processor := self.assembly.form.processor) else ()
+        return {medium.token_id: medium.loaded(medium.smallest) for medium in media}
+
+    def _items_in(self, ids: Any) -> list[BatchItem]:
+        return [item for token, item in self._blanks.items() for _ in range(int((ids == token).sum()) // item.tokens)]
+
+    def batch(self, documents: Sequence[Ids], batch_size: int | None = None, **keys: Any) -> dict[str, Any]:
         """The documents in one row, without labels. `keys` turns on options of a packed batch."""
         ids = np.concatenate(documents)
         if not isinstance(self._collate, LabelPacked):
-            return self._padded(torch.from_numpy(ids)[None])
+            return self.alone(ids)
         # Some kernels keep documents apart in one row, but not in two.
         count = min(2, batch_size or self.assembly.chains.layout.batch_size) if len(documents) > 1 else 1
-        row = Row({"input_ids": ids, "pieces": list(map(len, documents))}, [])
+        items = {LOADED: self._items_in(ids)} if self._blanks else {}
+        row = Row({"input_ids": ids, "pieces": list(map(len, documents))} | items, [])
         batch = self._collate.varied(len(ids), **keys).apply(Step([row] * count, list(range(count)), 0, 0, Position()))
         for node in self._later_steps():
             batch = node.apply(batch)
         return {name: value for name, value in batch.items() if name != "labels"}
 
-    def _padded(self, ids: torch.Tensor) -> dict[str, Any]:
+    def alone(self, document: Ids) -> dict[str, Any]:
+        """As in a padded batch."""
+        ids = torch.from_numpy(document)[None]
         values = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
         if self.assembly.form.pads_left:
             values["position_ids"] = torch.arange(ids.shape[1])[None]
-        batch = Batch.of(values, BatchInfo(0, 0, ids.shape[1] - 1, [False], [0], [None]))
+        batch = Batch.of(values, BatchInfo(0, 0, ids.shape[1] - 1, [False], [0], [None], items=[self._items_in(ids)]))
         with suppress(Exception):  # A step may need what only a real row has.
             for node in self._later_steps():
                 batch = node.apply(batch)
@@ -124,4 +143,5 @@ class Trial:
     def _later_steps(self) -> list[Map[Batch, Batch]]:
         nodes = list(upstream(self.assembly.root))
         later = nodes[: nodes.index(self._collate)]  # type: ignore[arg-type]
-        return [node for node in reversed(later) if isinstance(node, Map) and node.gives is Batch]
+        steps = (node for node in reversed(later) if isinstance(node, Map) and node.gives is Batch)
+        return [node.without_peers() if isinstance(node, PlaceItems) else node for node in steps]

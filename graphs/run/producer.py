@@ -87,7 +87,8 @@ def _wants_a_worker(assembly: Assembly) -> bool:
     if options.prefetch == 0 or sys.platform != "linux":
         return False
     size = sum(source.size for source in assembly.chains.sources.values())
-    return bool(options.prefetch or options.workers or assembly.form.modalities or size >= LEAST_FOR_A_WORKER)
+    has_items = assembly.form.modalities or assembly.form.processor
+    return bool(options.prefetch or options.workers or has_items or size >= LEAST_FOR_A_WORKER)
 
 
 def _count(assembly: Assembly, epoch: int) -> list[int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, WithJsonSchema
 
 from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.errors import OptionError
@@ -40,7 +40,22 @@ class TemplateOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptOptions(TemplateOptions):
+class ProcessorOptions(TemplateOptions):
+    """How the images and clips of chats reach a stock model."""
+
+    processor: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "null"]})] = None
+    """In place of `tokenizer`, for a model that reads images or audio: a hub name, a folder or a loaded processor."""
+    media_root: Annotated[Paths, PER_SOURCE] = None
+    """The folder at which the records' relative paths start. By default the parent of the data's file or folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.processor is None and self.media_root is not None:
+            raise OptionError("media_root is for the images and clips of a processor. Pass processor, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(ProcessorOptions):
     overlong: Literal["drop", "error"] = "drop"
     """What happens to a prompt of more than seq_len tokens. None is ever cut."""
     pad_to_multiple_of: Annotated[PositiveInt | None, FREE] = None
@@ -58,7 +73,7 @@ class ChatOptions(TemplateOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddedChatOptions(ChatOptions):
+class PaddedChatOptions(ChatOptions, ProcessorOptions):
     """How examples become a padded batch."""
 
     ignore_index: Annotated[int, FREE] = IGNORE_INDEX

@@ -93,8 +93,9 @@ def _before_padding(ids: NDArray[Any], loss: Mask, pad_id: int | None) -> Mask:
 
 def _later_starts(batch: Batch, ids: NDArray[Any], loader: "Loader") -> Mask:
     if "position_ids" in batch and loader.assembly.form.isolates:
-        positions: Mask = np.asarray(batch["position_ids"]) == 0
-        return positions
+        positions = np.asarray(batch["position_ids"]).reshape(-1, *ids.shape)[0]
+        jumps: Mask = np.diff(positions, prepend=positions[:, :1]) != 1
+        return jumps
     starts = np.zeros(ids.shape, np.bool_)
     if len(ids) == len(batch.info.places):
         # Only special tokens show where the records of such a row meet.

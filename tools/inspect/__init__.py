@@ -62,7 +62,7 @@ def inspect(
     with without_loss_notices(), progress("steps") as advance:
         for rank in ranks:
             with _loader_of(recipe | {"rank": rank}, state, added_files) as loader:
-                speller = Speller(loader, span_tokens)
+                speller = Speller(loader, span_tokens, with_pictures=html is not None)
                 view.batches += [BatchView.of(b, rank, speller) for b in replay(loader, state, step, batches, advance)]
     view.batches.sort(key=lambda batch: batch.step)
     if state and (doubt := doubt_about_layout(first, state)):

@@ -23,8 +23,9 @@ td { padding: 1px 4px; white-space: nowrap; text-align: right } td.track { width
 .loss { background: #22c55e30; border-bottom: 2px solid #16a34a }
 .mark { border: 1px solid var(--line); border-radius: 4px; padding: 0 4px; margin: 0 2px; background: var(--faint);
         white-space: pre }
-.document, .context { background: #3b82f630; font-weight: bold } .placeholder, .label { background: #a855f730 }
+.document, .context { background: #3b82f630; font-weight: bold } .placeholder, .label, .item { background: #a855f730 }
 .slice { border: 0; padding: 0; margin: 0 1px; color: #ea580c; background: none; font-weight: bold }
+.part img { vertical-align: bottom; margin: 4px 2px 0; border: 1px solid var(--line); border-radius: 4px }
 .warning { background: #f59e0b30; padding: 6px 10px; border-radius: 6px }
 """
 
@@ -32,10 +33,11 @@ _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <title>tokenloom inspect {{ view.name }}</title>
 <style>STYLE</style>
 {% macro spelt(spans) %}{% for span in spans -%}
+{% if span.picture %}<img src="{{ span.picture }}" alt="">{% endif -%}
 <span class="{{ span.kind }}{{ '' if span.kind in ('text', 'loss') else ' mark' }}">{{ span.text }}</span>
 {%- endfor %}{% endmacro %}
 {% macro bar(label, share, figure) -%}

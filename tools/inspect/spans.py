@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.nodes.steps.media.files import name_of
+from tokenloom.nodes.steps.media.root import Roots
 from tokenloom.schemas.batch import Batch, Prompt
 from tokenloom.schemas.errors import printable
 from tokenloom.schemas.files import Origin
+from tokenloom.schemas.media import BatchItem
 from tokenloom.tools.common.sequences import Mask, encoder_side, sequences_of
 from tokenloom.tools.common.terminal import nearby
+from tokenloom.tools.inspect.pictures import picture_of
 
 if TYPE_CHECKING:
     from tokenloom.graphs import Loader
 
-Kind = Literal["text", "loss", "padding", "placeholder", "document", "context", "slice", "omitted", "label"]
+Kind = Literal["text", "loss", "padding", "placeholder", "document", "context", "slice", "omitted", "label", "item"]
 _CHARACTERS_A_TOKEN = 4
 _BRACKETS = {ord(bracket): f"\\u{ord(bracket):x}" for bracket in "⟦⟧⟪⟫"}
 
@@ -29,6 +33,8 @@ class Span:
     kind: Kind
     text: str
     tokens: int = 0
+    picture: str = ""
+    """A data URL, for the page."""
 
     def __str__(self) -> str:
         """Brackets in the data are spelt out, so that it cannot pass for a mark."""
@@ -65,9 +71,12 @@ class RowView:
 class Speller:
     """Of a span of more than `most_tokens`, it keeps the two ends. With 0 it keeps all."""
 
-    def __init__(self, loader: "Loader", most_tokens: int) -> None:
+    def __init__(self, loader: "Loader", most_tokens: int, with_pictures: bool = False) -> None:
         self._loader, self._most = loader, most_tokens
-        self._placeholders: dict[Any, str] = {one.token_id: one.token for one in loader.assembly.form.modalities}
+        form = loader.assembly.form
+        modalities = form.processor.modalities if form.processor else form.modalities
+        self._placeholders: dict[Any, str] = {one.token_id: one.token for one in modalities}
+        self._roots = Roots(loader.sources, None) if with_pictures and form.processor else None
 
     def rows(self, batch: Batch) -> list[RowView]:
         info, sequences, views = batch.info, sequences_of(batch, self._loader), []
@@ -107,6 +116,10 @@ class Speller:
             marks += [(at, Span("document", f"doc {n}")) for n, at in enumerate(documents, 1)]
         else:
             marks += [(at, Span("document", "next doc")) for at in documents[1:]]
+        marks += [
+            (item.start, self._mark_of(item, batch, row))
+            for item in (batch.info.items[row] if batch.info.items else ())
+        ]
         if "slice_pos" in batch:
             marks += [(at, Span("slice", "|")) for at in batch["slice_pos"][number].tolist() if at >= 0]
         if batch.info.objective == "masked":
@@ -117,6 +130,16 @@ class Speller:
         for at, mark in marks:
             by_position.setdefault(min(at, len(starts)), []).append(mark)
         return by_position
+
+    def _mark_of(self, item: BatchItem, batch: Batch, row: int) -> Span:
+        if item.source is None:
+            return Span("item", f"a blank in place of a bad {item.kind}")
+        root = (
+            self._roots.of(batch.info.places[row][item.document][0]) if self._roots and item.kind == "image" else None
+        )
+        return Span(
+            "item", f"{item.kind}: {name_of(item.source)}", picture=picture_of(item.source, root) if root else ""
+        )
 
     def _spans(self, ids: NDArray[Any], real: Mask, loss: Mask, marks: dict[int, list[Span]]) -> Iterator[Span]:
         placeholder = np.isin(ids, list(self._placeholders)) & real

@@ -19,6 +19,7 @@ _LEGEND = [
     Span("document", "a document starts"),
     Span("context", "a context or the decoder's text starts"),
     Span("slice", "| a slice ends"),
+    Span("item", "an image or clip starts"),
     Span("placeholder", "placeholder"),
     Span("label", "=the hidden token"),
     Span("padding", "padding or masked out"),

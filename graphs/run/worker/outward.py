@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from io import BytesIO
+from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -86,6 +87,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if value is self._encoder:
             return _the_encoder, ()
+        if self._encoder and self._encoder.processor and value is self._encoder.processor.loaded:
+            return attrgetter("processor.loaded"), (self._encoder,)
         if type(value) is ModuleType and id(vars(value)) in self._modules:
             return self._modules[id(vars(value))].whole()
         if isinstance(value, _GENERATORS):

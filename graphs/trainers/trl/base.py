@@ -62,7 +62,9 @@ class TrlWithLoaders(WithLoaders):
         if loaders:
             self._report_unused(given, only_loaders=len(loaders) == len(data))
         if loaders and loaders[0].encoder and given.get("processing_class") is None:
-            given["processing_class"] = deepcopy(loaders[0].encoder.tokenizer)  # TRL sets its pad token.
+            processor = loaders[0].assembly.form.processor
+            # TRL sets its pad token.
+            given["processing_class"] = deepcopy(processor.loaded if processor else loaders[0].encoder.tokenizer)
         self._before_parent(given, loaders)
         super().__init__(**given | {"train_dataset": _standing_in(train), "eval_dataset": _standing_in(held)})
         for loader in loaders:

@@ -6,7 +6,9 @@ from itertools import compress
 from typing import Any
 
 from tokenloom.graphs.trainers.trl.reward_fields import TRLS_OWN
+from tokenloom.nodes.steps.media.processor import with_tensors
 from tokenloom.schemas.batch import Batch
+from tokenloom.schemas.media import BatchItem
 
 
 class Groups(list[dict[str, Any]]):
@@ -18,20 +20,25 @@ class Groups(list[dict[str, Any]]):
 
     def __init__(self, batches: Sequence[Batch], real_of_ranks: list[int], copies: int, names: Collection[str]) -> None:
         rows = [
-            (prompt, ids[mask.bool()].tolist())
+            (prompt, batch["input_ids"][row][batch["attention_mask"][row].bool()].tolist(), _items_of(batch, row))
             for batch in batches
-            for prompt, ids, mask in zip(batch.info.prompts, batch["input_ids"], batch["attention_mask"], strict=True)
+            for row, prompt in enumerate(batch.info.prompts)
         ]
         real = list(compress(rows, [not filler for batch in batches for filler in batch.info.filler]))
         size = -(-max(real_of_ranks) // len(batches)) * len(batches)
         lines = [row for row in real + rows[:1] * (size - len(real)) for _ in range(copies)]
-        super().__init__({"prompt": deepcopy(prompt.messages)} for prompt, _ in lines)
+        super().__init__({"prompt": deepcopy(prompt.messages)} for prompt, *_ in lines)
         self.batches, self.real = len(batches), len(real) * copies
         self.scale = size * len(real_of_ranks) / sum(real_of_ranks)
-        self.ids = [list(ids) for _, ids in lines]
-        columns = {*names, *(name for prompt, _ in rows for name in prompt.fields)} - TRLS_OWN
+        self.ids = [list(ids) for _, ids, _ in lines]
+        self.items = [items for *_, items in lines]
+        columns = {*names, *(name for prompt, *_ in rows for name in prompt.fields)} - TRLS_OWN
         keywords = sorted(name for name in columns if isinstance(name, str))
         self.fields = [
             deepcopy({name: prompt.fields.get(name) for name in keywords} | {"answer": prompt.answer})
-            for prompt, _ in lines
+            for prompt, *_ in lines
         ]
+
+
+def _items_of(batch: Batch, row: int) -> list[BatchItem]:
+    return [with_tensors(item, batch) for item in batch.info.items[row]] if batch.info.items else []

@@ -4,6 +4,7 @@ import math
 import warnings
 from copy import copy
 from functools import partial
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
@@ -18,11 +19,16 @@ from tokenloom.graphs.trainers.trl.groups import Groups
 from tokenloom.graphs.trainers.trl.reward_fields import field_names, refuse_unknown_fields, report_no_answer
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.media import BatchItem
 
 require_methods(GRPOTrainer, "_tokenize_prompts", "_calculate_rewards", "_generate_and_score_completions")
 _REUSE = (
     "does not work with a loader: an optimizer step generates its own completions, once, so that no checkpoint holds "
     "half-used ones. Leave it out, and size the step with batch_size and gradient_accumulation_steps."
+)
+_STALLS = (
+    "A prompt has no image or clip, so the ranks of a sharded model could wait for each other for ever. Leave such "
+    "prompts out with a filter, or train with DDP."
 )
 _WEIGHTS = "weights_of_lines"
 
@@ -63,6 +69,10 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
         if isinstance(given.get("train_dataset"), Loader) and not given.get("rollout_func"):
             refuse_unknown_fields(given.get("reward_funcs"), set().union(*self._fields.values()))
         for loader in loaders:
+            if loader.assembly.form.processor:
+                require_methods(GRPOTrainer, "_get_image_inputs")
+                if given["args"].use_vllm or given.get("rollout_func"):
+                    raise OptionError("use_vllm and rollout_func would not get the loader's images. Use a dataset.")
             # TRL finds the token that ends a completion in the tokenizer's template.
             if (template := loader.assembly.form.chat_template) and loader.encoder:
                 tokenizer = given["processing_class"] = copy(given["processing_class"])
@@ -99,7 +109,7 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
             return super().compute_loss(model, inputs, *args, **kwargs)
         is_real, share = inputs[_WEIGHTS] > 0, inputs[_WEIGHTS].mean()
         lines = is_real | ~is_real.any()
-        theirs = {name: value[lines] if value.ndim else value for name, value in inputs.items()}
+        theirs = {name: _of_lines(value, lines) for name, value in inputs.items()}
         theirs["num_items_in_batch"] = inputs["num_items_in_batch"] * share  # A loss that divides by it needs no share.
         gather, even = self.accelerator.gather, partial(self.accelerator.pad_across_processes, pad_index=math.nan)
         with with_attributes(self.accelerator, gather=lambda value: gather(even(value) if value.ndim else value)):
@@ -110,16 +120,22 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
             self._fields[self._batches_of] = field_names(self._batches_of)
         real = self._rows_of_ranks(sum(batch.info.filler.count(False) for batch in batches))
         groups = Groups(batches, real.tolist(), copies, set().union(*self._fields.values()))
+        if self._batches_of.assembly.form.processor and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            has_items = self._rows_of_ranks(all(groups.items))
+            if not has_items.all():
+                raise OptionError(_STALLS)
         report_no_answer(self.reward_funcs, groups.fields)
         return groups
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         if not isinstance(inputs, Groups):
             return super()._generate_and_score_completions(inputs)
-        _, *no_images = self._tokenize_prompts(["?"])  # What follows the ids differs between TRL's versions.
+        # What follows the ids differs between TRL's versions. It takes the items for images, and hands them back.
+        images = [inputs.items] if self._batches_of.assembly.form.processor else self._tokenize_prompts(["?"])[1:]
         with with_attributes(
             self,
-            _tokenize_prompts=lambda _: (inputs.ids, *no_images),
+            _tokenize_prompts=lambda _: (inputs.ids, *images),
+            log_multimodal=False,
             _calculate_rewards=partial(self._rewards_of_real, self._calculate_rewards),
             chat_template_kwargs=getattr(self._batches_of.options, "chat_template_kwargs", None) or {},
         ):
@@ -130,6 +146,13 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
             scored["num_items_in_batch"] = self.accelerator.gather(targets).sum()
             scored[_WEIGHTS] = (torch.arange(len(inputs), device=targets.device) < inputs.real) * inputs.scale
         return scored
+
+    def _get_image_inputs(self, images: Any, input_ids: Any) -> Any:
+        """The loader's tensors, where TRL would run the processor again for each pass of the model."""
+        processor = hasattr(self, "_batches_of") and self._batches_of and self._batches_of.assembly.form.processor
+        if not processor or not all(isinstance(item, BatchItem) for line in images for item in line or ()):
+            return super()._get_image_inputs(images, input_ids)
+        return processor.inputs(input_ids, [line or () for line in images])[0]
 
     def _rewards_of_real(self, calculate: Any, groups: Groups, *columns: list[Any]) -> Any:
         """A filler's is NaN, which TRL leaves out of all that it works out. No function of the user's sees one."""
@@ -146,3 +169,9 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
         for logged in self._pending_extra_logs.values():
             logged += [None] * fillers
         return rewards
+
+
+def _of_lines(value: Any, chosen: torch.Tensor) -> Any:
+    if isinstance(value, list):
+        return list(compress(value, chosen.tolist()))
+    return value[chosen] if value.ndim else value

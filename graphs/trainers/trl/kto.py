@@ -59,10 +59,12 @@ class LoaderKTOTrainer(TrlWithLoaders, KTOTrainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **others: Any) -> Any:  # type: ignore[override]
         if not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, **others)
+        form = self._batches_of.assembly.form
         theirs = {own: inputs[name] for name, own in _THEIR_NAMES.items()}
+        theirs |= {name: inputs[name] for name in form.item_keys if name in inputs}
         is_real, weights = not all(inputs.info.filler), None
         if self.calculate_KL:
-            mismatched, counts = _mismatched(inputs, self._batches_of.assembly.form)
+            mismatched, counts = _mismatched(inputs, form)
             theirs, weights = theirs | mismatched, self._weights_in_kl(counts)
         logps_of, gather = self._compute_kl_logps, self.accelerator.gather_for_metrics
 
@@ -87,17 +89,32 @@ class LoaderKTOTrainer(TrlWithLoaders, KTOTrainer):  # type: ignore[misc]
 def _mismatched(batch: Batch, form: Form) -> tuple[dict[str, torch.Tensor], list[bool]]:
     """Each prompt with another's answer, and whether it has found one."""
     starts, ends = batch["loss_mask"].argmax(1).tolist(), batch["attention_mask"].sum(1).tolist()
-    prompts = [ids[:start] for ids, start in zip(batch["input_ids"].tolist(), starts, strict=True)]
+    items = batch.info.items or [()] * len(starts)
+    if any(item.start >= start > 0 for own, start in zip(items, starts, strict=True) for item in own):
+        raise OptionError(
+            'The KL term swaps answers, so no image or clip may follow one\'s start. Pass train_on="last".'
+        )
+    # A filler has no answer.
+    starts = [start or end for start, end in zip(starts, ends, strict=True)] if form.processor else starts
+    prompts = [
+        (ids[:start], [item.digest for item in own])
+        for ids, start, own in zip(batch["input_ids"].tolist(), starts, items, strict=True)
+    ]
     rows = range(len(prompts))
     others = [next((row - back for back in rows if prompts[row - back] != prompts[row]), row) for row in rows]
+    # The tokens of a blank item lie in the padding.
+    is_idle = (batch["attention_mask"] == 0) & (batch["input_ids"] != form.pad_id)
 
     def joined(name: str, padding: int) -> Any:
+        values = batch[name]
         lines = (
-            torch.cat([batch[name][row, : starts[row]], batch[name][other, starts[other] : ends[other]]])
+            torch.cat([values[row, : starts[row]], values[other, starts[other] : ends[other]]])[: form.seq_len]
             for row, other in enumerate(others)
         )
-        return pad([line[: form.seq_len] for line in lines], padding, "right", form.width_multiple)
+        whole = [torch.cat([line, values[row][is_idle[row]]]) for row, line in enumerate(lines)]
+        return pad(whole, padding, "right", form.width_multiple)
 
     paddings = {"input_ids": form.pad_id or 0, "attention_mask": 0, "loss_mask": 0}
-    lines = {f"KL_{_THEIR_NAMES[name]}": joined(name, padding) for name, padding in paddings.items()}
+    paddings |= dict.fromkeys(form.processor.token_types if form.processor else (), 0)
+    lines = {f"KL_{_THEIR_NAMES.get(name, name)}": joined(name, padding) for name, padding in paddings.items()}
     return lines, [other != row for row, other in enumerate(others)]

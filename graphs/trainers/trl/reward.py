@@ -26,6 +26,8 @@ class LoaderRewardTrainer(TrlWithLoaders, RewardTrainer):  # type: ignore[misc]
         super()._refuse_misfit(loader)
         self._refuse_left_padding(loader, "An encoder scores a line at its first token")
         form = loader.assembly.form
+        if form.processor:
+            raise OptionError("TRL's RewardTrainer reads text alone. Give the loader a tokenizer, and no processor.")
         if (form.has_consistency or form.has_reference_logps) and not self._loss_is_the_users():
             name = "consistency" if form.has_consistency else "reference_logps"
             raise OptionError(f"TRL's loss does not use {name}. Use it in a subclass's compute_loss, or leave it out.")

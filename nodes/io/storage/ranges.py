@@ -32,8 +32,8 @@ def read_range(file: DataFile, start: int, stop: int, options: ReadOptions, *, p
     return data[start:stop]
 
 
-def read_whole(fs: Any, path: str, limit: int, options: ReadOptions) -> bytes:
-    """A file that a record names. One that is absent is a FileNotFoundError, and one past `limit` a FileError."""
+def read_named(fs: Any, path: str, part: slice, limit: int, options: ReadOptions) -> bytes:
+    """Of a file that a record names. One that is absent is a FileNotFoundError, and one past `limit` a FileError."""
     store = store_of(fs, path, options)
     # To find one file, a HubStore would list its whole folder.
     store = Store(fs, options) if isinstance(store, HubStore) else store
@@ -44,7 +44,7 @@ def read_whole(fs: Any, path: str, limit: int, options: ReadOptions) -> bytes:
     file = store.file(path, entry, "bytes")
     if file.size > limit:
         raise FileError(f"the file is larger than {limit:,} bytes", kind="too_large").at(file)
-    return read_range(file, 0, file.size, options)
+    return read_range(file, *part.indices(file.size)[:2], options)
 
 
 def refuse_lfs_pointer(file: DataFile, options: ReadOptions) -> None:

@@ -18,6 +18,7 @@ from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.batch import IGNORE_INDEX, Batch, BatchInfo, Objective
 from tokenloom.schemas.columns import Columns, Integers
 from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.media import LOADED
 from tokenloom.schemas.rows import Rows, Step
 
 _DECIDE_TARGETS = {"arrays", "count_targets", "targets_in", "shifted_loss", "encoder_decoder"}
@@ -94,7 +95,8 @@ class Collate(Map[Step, Batch]):
     def apply(self, item: Step) -> Batch:
         rows, objective = item.rows, self.objective
         about, span = about_rows(rows, self.targets_in if objective == "causal" else None)
-        if (reads := vars(type(self)).get("reads")) and (unread := about.fields(span.start) - reads):
+        names = about.fields(span.start)
+        if (reads := vars(type(self)).get("reads")) and not names <= reads and (unread := names - reads - {LOADED}):
             name, remedy = type(self).__name__, 'Set "loss" to choose the targets, or write a Collate that uses them.'
             if "labels" in unread:
                 raise SchemaError(f'{name} makes its own labels, and would pass over the rows\' "labels". {remedy}')
@@ -114,6 +116,8 @@ class Collate(Map[Step, Batch]):
         batch = Batch({name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()})
         places = RowOrigins(about.places, span, range(len(filler)))
         batch.info = BatchInfo(*step, places, item.after, objective, sum(about.tokens[span]))
+        if LOADED in names:
+            batch.info.items = rows.views(LOADED)
         return batch
 
 

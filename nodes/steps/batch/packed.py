@@ -47,22 +47,24 @@ class LabelPacked(Collate):
         cu_seqlens: bool | None = None,
         shift_labels: bool = False,
         seq_idx: bool = False,
+        processor: Any = None,
     ) -> None:
         super().__init__(source)
         self.refuse_hidden_tokens()
         self._seq_len, self._pad_id = seq_len, pad_id
         self.isolate, self._shift_labels, self._seq_idx = isolate, shift_labels, seq_idx
-        self._cu_seqlens, self._exact = isolate if cu_seqlens is None else cu_seqlens, bool(cu_seqlens)
+        by_default = isolate and processor is None  # Most models would hand the offsets to their vision tower too.
+        self._cu_seqlens, self._exact = by_default if cu_seqlens is None else cu_seqlens, bool(cu_seqlens)
 
     @classmethod
     def declare(cls, isolate: bool, cu_seqlens: bool | None) -> Declaration:
         return Declaration(form=Form(isolates=isolate, needs_offsets=bool(cu_seqlens)))
 
-    def varied(self, seq_len: int, *, cu_seqlens: bool = False, seq_idx: bool = False) -> Self:
-        """A copy for rows of another length, with further keys if asked."""
+    def varied(self, seq_len: int, *, cu_seqlens: bool | None = False, seq_idx: bool = False) -> Self:
+        """A copy for rows of another length, with further keys if asked. None leaves the offsets out."""
         other = copy(self)
         other._seq_len = seq_len
-        other._cu_seqlens |= cu_seqlens
+        other._cu_seqlens = cu_seqlens is not None and (cu_seqlens or self._cu_seqlens)
         other._seq_idx |= seq_idx
         return other
 

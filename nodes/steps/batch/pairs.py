@@ -19,6 +19,7 @@ from tokenloom.schemas.batch import IGNORE_INDEX
 from tokenloom.schemas.columns import Columns
 from tokenloom.schemas.errors import DataError, OptionError, SchemaError
 from tokenloom.schemas.form import Form
+from tokenloom.schemas.media import LOADED
 from tokenloom.schemas.rows import Row, Rows, Step
 
 _SIDES = ("chosen", "rejected")
@@ -96,7 +97,9 @@ class LabelPairs(LabelPadded):
         return row.fields["consistency"]
 
     def _logps(self, reference: LogpsFile, rows: Sequence[Row]) -> NDArray[np.float32]:
-        logps, found = reference.find(list(map(key_of_side, *self.examples(Rows.of(rows).columns))))
+        columns = Rows.of(rows).columns
+        logps, found = reference.find(list(map(key_of_side, *self.examples(columns), columns.views(LOADED) * 2)))
+        found |= np.tile(columns.number("filler") > 0, 2)
         if not found.all():
             side, number = divmod(int(found.argmin()), len(rows))
             problem = f"the reference_logps file lacks this pair's {_SIDES[side]} side, as it is tokenized now"

@@ -1,6 +1,7 @@
 """What the nodes that read chats share."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +42,13 @@ def surely_within(examples: Examples, limits: Limits) -> NDArray[np.bool_]:
     return np.logical_or.reduceat(targets, starts) & (lengths >= limits.min_length) & (lengths <= limits.seq_len)
 
 
+def cut_before_items(spans: Sequence[tuple[int, int]], seq_len: int) -> int:
+    """The last place up to seq_len that lies within none of the items' spans."""
+    while starts := [start for start, stop in spans if start < seq_len < stop]:
+        seq_len = min(starts)
+    return seq_len
+
+
 def within_limits(sides: Sequence[Example], limits: Limits, cut_at: int | None = None) -> Sequence[Example]:
     """A row's examples, truncated at `cut_at` or seq_len if need be. If one must go all do, with a counted reason."""
     lengths = [len(side.ids) for side in sides]
@@ -75,6 +83,7 @@ class ChatNode(Map[Records, Out]):
     takes = Records
     prints_special_tokens = True
     placeholders: Collection[str] = ()
+    markers: Mapping[str, re.Pattern[str]] = {}
     task = Task()
 
     @checks_keywords
@@ -119,7 +128,9 @@ class ChatNode(Map[Records, Out]):
                 special_tokens=special_tokens,
                 placeholders=self.placeholders,
             )
-        conventions = Conventions(named_fields, tuple(ignore_fields), Roles(roles), chat_template is False)
+        conventions = Conventions(
+            named_fields, tuple(ignore_fields), Roles(roles), chat_template is False, self.markers
+        )
         self.reader = ChatReader(self.chats, self.task, conventions)
         self.limits, self.train_on = Limits(seq_len, overlong, min_length), train_on
 

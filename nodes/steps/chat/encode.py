@@ -1,6 +1,7 @@
 """From a block of records to tokenized chats: what the nodes of all kinds of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any
 
@@ -8,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
+from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.core.node import Out
 from tokenloom.nodes.io.records.each import each_record
+from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.chat.base import ChatNode, surely_within, within_limits
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
 from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
@@ -18,6 +22,10 @@ from tokenloom.nodes.steps.chat.reader import Reading
 from tokenloom.nodes.steps.chat.record_fields import id_of
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Examples, Rendered
 from tokenloom.nodes.steps.chat.stencil import Plain, as_plain
+from tokenloom.nodes.steps.media.files import reading_from
+from tokenloom.nodes.steps.media.in_chats import Cut, ItemsInChats
+from tokenloom.nodes.steps.media.processor import Processor
+from tokenloom.nodes.steps.media.root import Roots
 from tokenloom.schemas.items import Documents, Records
 from tokenloom.schemas.records.chat import Chat
 
@@ -32,11 +40,26 @@ class Encode(ChatNode[Out]):
     """They are kept or dropped together."""
 
     @checks_keywords
-    def __init__(self, source: BaseNode[Records], *arguments: Any, with_records: bool = False, **keywords: Any) -> None:
+    def __init__(
+        self,
+        source: BaseNode[Records],
+        *arguments: Any,
+        with_records: bool = False,
+        processor: Processor | None = None,
+        sources: Mapping[str, Source[Any]] | None = None,
+        media_root: Any = None,
+        **keywords: Any,
+    ) -> None:
+        self.markers = processor.markers if processor else {}
         super().__init__(source, *arguments, **keywords)
-        self._with_records = with_records
+        self._with_records, self._roots = with_records, Roots(sources, media_root) if processor and sources else None
+        self._items = processor and ItemsInChats(processor, self.chats.encoder, self.limits.overlong)
         is_ours = type(self).render.__module__.startswith("tokenloom.")
-        self._has_stencils = is_ours and isinstance(self.chats, ChatEncoder)
+        self._has_stencils = is_ours and isinstance(self.chats, ChatEncoder) and not processor
+
+    @classmethod
+    def declare(cls, processor: Processor | None) -> Declaration:  # type: ignore[override]
+        return Declaration(fingerprint={"processor": processor.fingerprint} if processor else {})
 
     def arranged(self, chats: list[Chat]) -> list[Chat]:
         """From a record's chats, those to render: row after row."""
@@ -60,7 +83,8 @@ class Encode(ChatNode[Out]):
             record, reading = block.values[number], readings[number]
             own: Sequence[Any] = texts[ends[number] : ends[number + 1]]
             if not (own and all(own)):
-                own = self.render(record, reading)
+                with reading_from(self._roots.of(block.origins[number][0])) if self._roots else nullcontext():
+                    own = self.render(record, reading)
             elif reading:
                 self.reader.accept(reading)
             rows, shared = len(own) // self.sides_in_row, self.fields_of(record)
@@ -71,7 +95,10 @@ class Encode(ChatNode[Out]):
 
         counts = each_record(Records(list(range(len(readings))), block.origins), finish)
         origins = counts.origins.take(np.repeat(np.arange(len(counts.values)), counts.values))
-        return self._limited(self._tokenized(sides), Records(fields, origins, block.epoch))
+        examples, cuts = self._tokenized(sides), None
+        if self._items:
+            examples, cuts = self._items.placed(examples, sides, fields, self.limits.seq_len)
+        return self._limited(examples, Records(fields, origins, block.epoch), cuts)
 
     def _drafted(self, records: list[Any]) -> tuple[list[Reading | None], list[Any], list[Rendered | None], list[int]]:
         """The records' readings and notes, what stencils make of their chats, and each one's offset among those."""
@@ -98,8 +125,10 @@ class Encode(ChatNode[Out]):
 
     def render(self, record: Any, reading: Reading | None) -> Sequence[Side]:
         """For a record that no stencil fits."""
-        chats = self.reader.accept(reading or self.reader.read(record))
-        return [self.chats.render(chat) for chat in self.arranged(chats)]
+        chats = self.arranged(self.reader.accept(reading or self.reader.read(record)))
+        if self._items:
+            return self._items.expanded(chats, self.sides_in_row, self.chats.render)
+        return list(map(self.chats.render, chats))
 
     def _tokenized(self, sides: Sequence[Side]) -> Examples:
         chats, texts = self.chats, [side for side in sides if isinstance(side, Rendered)]
@@ -115,18 +144,20 @@ class Encode(ChatNode[Out]):
         """For each row, whether `settled` would surely leave it as it is."""
         return surely_within(examples, self.limits)
 
-    def settled(self, sides: Sequence[Example]) -> Sequence[Example]:
+    def settled(self, sides: Sequence[Example], cut_at: int | None) -> Sequence[Example]:
         """A row's examples as they are kept, or none with a counted reason."""
-        return within_limits(sides, self.limits)
+        return within_limits(sides, self.limits, cut_at)
 
-    def _limited(self, examples: Examples, rows: Records) -> tuple[Examples, Records]:
+    def _limited(self, examples: Examples, rows: Records, cuts: Sequence[Cut] | None) -> tuple[Examples, Records]:
         width, is_sound = self.sides_in_row, self.is_sound(examples)
         doubtful = np.flatnonzero(~is_sound).tolist()
         changes: dict[int, Example | None] = {row * width + n: None for row in doubtful for n in range(width)}
 
         def settle(row: int) -> None:
             numbers = range(row * width, (row + 1) * width)
-            if sides := self.settled([examples[number] for number in numbers]):
+            cut_at, lost = cuts[row] if cuts else (None, 0)
+            if sides := self.settled([examples[number] for number in numbers], cut_at):
+                count("cut/items", lost)
                 changes.update(zip(numbers, sides, strict=True))
                 is_sound[row] = True
 

@@ -61,8 +61,8 @@ class EncodeChats(Encode[Documents]):
         return _ready_examples(record, self._vocabulary, self.train_on, self._split_turns)
 
     def _is_ready(self, record: Any) -> bool:
-        """Ids without labels give way to a chat beside them, which knows what has loss."""
-        return _has_ids(record) and (_has_labels(record) or not self.reader.fields_used(record))
+        """Ids without labels give way to a chat beside them, which knows what has loss. So do all, with a processor."""
+        return _has_ids(record) and not self._items and (_has_labels(record) or not self.reader.fields_used(record))
 
     def apply(self, item: Records) -> Documents:
         return as_documents(*self.encoded(item))

@@ -1,6 +1,6 @@
 """Finding what a chat holds and its row would not: media, and keys that the template does not print."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenloom.nodes.io.records.unused import is_empty
@@ -9,28 +9,36 @@ from tokenloom.nodes.steps.chat.template import Template
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.records.chat import Chat
 
-_MEDIA = ("image", "audio", "video")
+MEDIA = ("image", "audio", "video")
 _OF_SERVICES = ("document", "search_result", "searchResult", "input_file")
 """Any other list is a tool's own result."""
-MEDIA_FIELDS = {name: f"<{kind}>" for kind in _MEDIA for name in (kind, f"{kind}s")}
+MEDIA_FIELDS = {name: f"<{kind}>" for kind in MEDIA for name in (kind, f"{kind}s")}
 # The encoder counts it where these are lost.
 _WATCHED = {"role", "content", "tool_calls", *REASONING}
 
 
-def needs_multimodal(what: str, field: str, how: str) -> RecordError:
-    remedy = f"Use graphs.multimodal, {how}. Or leave these records out with a filter."
+def needs_processor(
+    what: str, field: str, kind: str, other: str = "leave these records out with a filter"
+) -> RecordError:
+    if kind == "video":
+        return no_video(field)
+    remedy = f"Pass the model's processor in place of tokenizer, or use graphs.multimodal. Or {other}."
     return RecordError(f"{what}, and this graph gives the model only text", remedy, kind="has_media", field=field)
 
 
-def refuse_other_parts(chat: Chat) -> None:
+def no_video(field: str) -> RecordError:
+    remedy = "Give its frames as images in a transform, or leave these records out with a filter."
+    return RecordError("the record has video, which is not read", remedy, kind="has_media", field=field)
+
+
+def refuse_other_parts(chat: Chat, taken: Collection[str]) -> None:
     for number, message in enumerate(chat.messages):
         for part in message["content"] if isinstance(message.get("content"), list) else ():
             kind = str(part.get("type") if isinstance(part, dict) else None)
             what = f'message {number} has a part of type "{kind[:80]}"'
-            if kind in _MEDIA:
-                how = "which loads the items that a field of the record lists (a transform can move them there)"
-                raise needs_multimodal(what, "content", how)
-            if kind != "text" and (message["role"] not in ("tool", "ipython") or kind in _OF_SERVICES):
+            if kind in MEDIA and kind not in taken:
+                raise needs_processor(what, "content", kind)
+            if kind not in ("text", *taken) and (message["role"] not in ("tool", "ipython") or kind in _OF_SERVICES):
                 remedy = "Make text of it with a transform, or leave these records out with a filter."
                 raise RecordError(f"{what}, which is not read", remedy, kind="unknown_part", field="content")
 
@@ -38,8 +46,7 @@ def refuse_other_parts(chat: Chat) -> None:
 def refuse_placeholders(record: dict[str, Any], chats: list[Chat]) -> None:
     for name, placeholder in MEDIA_FIELDS.items():
         if not is_empty(record.get(name)) and any(placeholder in str(chat.messages) for chat in chats):
-            how = f'with a modality that has token="{placeholder}" and data_key="{name}"'
-            raise needs_multimodal(f'the chat has {placeholder} for the items in "{name}"', name, how)
+            raise needs_processor(f'the chat has {placeholder} for the items in "{name}"', name, placeholder[1:-1])
 
 
 def unprinted(template: Template, chat: Chat, is_quiet: Callable[[str], bool]) -> list[str]:

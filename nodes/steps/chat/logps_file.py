@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from tokenloom.nodes.io.storage.writing import whole_file
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.media import BatchItem
 
 VERSION = 1
 RECOMPUTE = "Recompute it with graphs.reference_logps(model, loader, path)."
 
 
-def key_of_side(ids: NDArray[Any], loss: NDArray[Any]) -> bytes:
-    """A hash of unpadded ids and their loss mask, less the first flag, which no loss reads."""
-    return blake2b(ids.astype("<i4").tobytes() + loss[1:].astype(np.bool_).tobytes(), digest_size=16).digest()
+def key_of_side(ids: NDArray[Any], loss: NDArray[Any], items: Sequence[BatchItem] | None = None) -> bytes:
+    """A hash of unpadded ids, their loss mask, less the first flag, which no loss reads, and their images and clips."""
+    parts = ids.astype("<i4").tobytes(), loss[1:].astype(np.bool_).tobytes(), *(item.digest for item in items or ())
+    return blake2b(b"".join(parts), digest_size=16).digest()
 
 
 class LogpsFile(NamedTuple):

@@ -95,8 +95,8 @@ class EncodePairs(Encode[RowBlock]):
         is_sound: NDArray[np.bool_] = within[::2] & within[1::2] & (lengths[::2] != lengths[1::2])
         return is_sound
 
-    def settled(self, sides: Sequence[Example]) -> Sequence[Example]:
-        sides = super().settled(sides)
+    def settled(self, sides: Sequence[Example], cut_at: int | None) -> Sequence[Example]:
+        sides = super().settled(sides, cut_at)
         if sides and are_equal(sides):
             count("dropped/equal_sides")
             return ()

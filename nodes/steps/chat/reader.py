@@ -9,6 +9,7 @@ from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.unused import UnusedFields
 from tokenloom.nodes.steps.chat.cells import decoded, mistyped
 from tokenloom.nodes.steps.chat.encoder import ChatEncoder
+from tokenloom.nodes.steps.chat.item_parts import with_items
 from tokenloom.nodes.steps.chat.left_out import MEDIA_FIELDS, refuse_other_parts, refuse_placeholders, unprinted
 from tokenloom.nodes.steps.chat.marks import LOSS_FLAGS, refuse_other_marks
 from tokenloom.nodes.steps.chat.normalise import normalise
@@ -21,7 +22,7 @@ from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.form import Kind
 from tokenloom.schemas.records.chat import Chat
 
-_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "it to graphs.multimodal as a modality's data_key") | {
+_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "processor, or it to graphs.multimodal as a modality's data_key") | {
     "consistency": 'consistency="per_pair" to graphs.dpo'
 }
 _COPIES = ("prompt", "text", "messages")
@@ -65,6 +66,8 @@ class ChatReader:
         """The first half of `chats`, which counts nothing."""
         fields = Fields(self._flat(record), self._task.kind, self._conventions)
         normal = self._task.read(fields)
+        if self._conventions.markers:
+            normal = with_items(fields, normal)
         return Reading(fields, normal, all(map(self._is_usual, normal.chats)))
 
     def accept(self, reading: Reading) -> list[Chat]:
@@ -72,7 +75,7 @@ class ChatReader:
         record, used, chats = fields.record, fields.used, normal.chats
         inner: list[str] = []
         if isinstance(encoder := self._encoder, ChatEncoder):
-            if not self._task.media and not MEDIA_FIELDS.keys().isdisjoint(record):
+            if not (self._task.media or self._conventions.markers) and not MEDIA_FIELDS.keys().isdisjoint(record):
                 refuse_placeholders(record, chats)
             for number, chat in () if is_usual else enumerate(chats):
                 self._refuse_what_is_unclear(encoder, chat)
@@ -151,7 +154,7 @@ class ChatReader:
 
     def _refuse_what_is_unclear(self, encoder: ChatEncoder, chat: Chat) -> None:
         if not self._task.media:
-            refuse_other_parts(chat)
+            refuse_other_parts(chat, self._conventions.markers)
         for message in chat.messages:
             if (role := message["role"]) not in self._conventions.roles.known and not encoder.dialect.knows(role):
                 raise unknown_role(role)

@@ -1,6 +1,7 @@
 """Taking a record's values, with a note of which fields were used."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ class Conventions(NamedTuple):
     roles: Roles = Roles()
     joined: bool = False
     """Whether they are texts to be joined without a template."""
+    markers: Mapping[str, re.Pattern[str]] = {}
+    """By each kind of item that the processor takes, what stands for one in a text."""
 
 
 class Normal(NamedTuple):

@@ -17,6 +17,7 @@ from tokenloom.schemas.arrays import joined
 from tokenloom.schemas.columns import Columns, Integers, Spans
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
 from tokenloom.schemas.items import Documents, offsets_of
+from tokenloom.schemas.media import HELD_BYTES, MOST_HELD_BYTES
 from tokenloom.schemas.rows import Row, Rows
 
 
@@ -47,7 +48,10 @@ class BestFitPack(Window[Documents, Row]):
         return Declaration(held_tokens=geometry.best_fit_tokens(seq_len or 0))
 
     def size(self, item: Documents) -> int:
-        return len(item.ids)
+        """Images and clips that are held in memory close a window early."""
+        if not (item.extras and HELD_BYTES in item.extras[0]):
+            return len(item.ids)
+        return max(len(item.ids), sum(own.get(HELD_BYTES, 0) for own in item.extras) * self.wanted // MOST_HELD_BYTES)
 
     def cut(self, items: list[Documents], skip: int, last: bool) -> tuple[Sequence[Row], int]:
         documents = Documents.join(items)
@@ -76,7 +80,7 @@ class BestFitPack(Window[Documents, Row]):
             fields["extras"] = Spans.of(list(map(documents.extras.__getitem__, owners.tolist())), edges)
         origins, offsets = Spans.of(documents.origins.take(owners), edges), offsets[order[edges[:-1]]]
         columns = Columns.of(origins, fields, tokens=np.diff(tokens), epoch=documents.epoch, offset=offsets)
-        return Rows(columns), len(documents.ids)
+        return Rows(columns), sum(map(self.size, items))
 
     def _bins_of(self, lengths: Integers) -> Integers:
         """The longest pieces go first, each to the fullest bin that has room for it."""

@@ -12,6 +12,7 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.window import Window
 from tokenloom.nodes.steps.pack.rows import AnyBlock, AsRows
 from tokenloom.schemas.geometry import GEOMETRY, Geometry
+from tokenloom.schemas.media import HELD_BYTES, MOST_HELD_BYTES
 from tokenloom.schemas.rows import Row, Rows
 
 
@@ -81,8 +82,10 @@ class GroupByLength(ShuffleRows):
         self._long_row = geometry.long_row_tokens
 
     def size(self, item: Row) -> int:
-        """A long row takes the place of several."""
-        return -(-item.tokens // self._long_row) or 1
+        """A long row takes the place of several, as does one that holds large images."""
+        return max(
+            1, -(-item.tokens // self._long_row), item.fields.get(HELD_BYTES, 0) * self.wanted // MOST_HELD_BYTES
+        )
 
     def cut(self, items: list[Row], skip: int, last: bool) -> tuple[list[Row], int]:
         if not last and len(items) < self.wanted:

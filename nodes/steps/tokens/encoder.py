@@ -28,6 +28,9 @@ _MOST_GUESSED = 8
 class Encoder:
     """Wraps a hub name, a folder or a loaded tokenizer, which it never modifies. Threads may share it."""
 
+    processor: Any = None
+    """The one whose tokenizer it wraps, if any. It goes to the workers with the encoder, and so only once."""
+
     def __init__(self, tokenizer: Any, special_tokens: str = "text", engine: str = "auto") -> None:
         parse_options(Options, {"data": None, "batch_size": 1, "special_tokens": special_tokens, "engine": engine})
         self.tokenizer = load_tokenizer(tokenizer)

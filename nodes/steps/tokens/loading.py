@@ -16,6 +16,8 @@ _FROM_SENTENCEPIECE = (
 def load_tokenizer(tokenizer: Any) -> Any:
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _named(os.fspath(tokenizer))
+    if hasattr(tokenizer, "tokenizer") and hasattr(tokenizer, "apply_chat_template"):
+        raise OptionError(f"tokenizer is a {type(tokenizer).__name__}. Pass it as processor, or pass its .tokenizer.")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OptionError(
             f"tokenizer is a {type(tokenizer).__name__}. Pass a hub name, a folder, or a transformers tokenizer that "

@@ -1,1 +1,1 @@
-"""Audio, images and other items in chats."""
+"""The nodes of graphs.multimodal alone."""

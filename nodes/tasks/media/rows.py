@@ -17,15 +17,15 @@ from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.io.records.conform import RecordSchema
 from tokenloom.nodes.io.records.each import DROP, each_record
 from tokenloom.nodes.io.sources.source import Source
-from tokenloom.nodes.steps.chat.base import ChatNode, within_limits
+from tokenloom.nodes.steps.chat.base import ChatNode, cut_before_items, within_limits
 from tokenloom.nodes.steps.chat.plain_text import JoinedEncoder
 from tokenloom.nodes.steps.chat.reader import Task
 from tokenloom.nodes.steps.chat.record_fields import id_of
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Rendered
+from tokenloom.nodes.steps.media.files import reading_from
+from tokenloom.nodes.steps.media.items import measure_of
+from tokenloom.nodes.steps.media.root import Roots
 from tokenloom.nodes.steps.tokens.spelt import any_of
-from tokenloom.nodes.tasks.media.files import reading_from
-from tokenloom.nodes.tasks.media.items import measure_of
-from tokenloom.nodes.tasks.media.root import Roots
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.files import Place
 from tokenloom.schemas.form import Form
@@ -148,8 +148,7 @@ class MultimodalRows(ChatNode[RowBlock]):
         return _CutChat(whole, pieces, runs, {"id": id_of(record), "items": items, "tasks": tasks})
 
     def _limited(self, example: Example, runs: list[Run], fields: dict[str, Any]) -> Any:
-        limit = self.limits.seq_len
-        cut_at = next((run.start for run in runs if run.start < limit < run.stop), limit)
+        cut_at = cut_before_items([run[1:] for run in runs], self.limits.seq_len)
         for ids, loss in within_limits([example], self.limits, cut_at):
             left = [run for run in runs if run.stop <= cut_at]
             count("cut/items", len(runs) - len(left))

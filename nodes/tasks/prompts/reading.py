@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.nodes.steps.chat.cells import decoded
 from tokenloom.nodes.steps.chat.known_forms import ASKED, CHATS, no_form
-from tokenloom.nodes.steps.chat.left_out import MEDIA_FIELDS, needs_multimodal
+from tokenloom.nodes.steps.chat.left_out import MEDIA_FIELDS, needs_processor
 from tokenloom.nodes.steps.chat.messages import Messages, messages_of, roles_in, spells_messages, transcript_of
 from tokenloom.nodes.steps.chat.normalise import chat_of, prompt_of, says, side_of
 from tokenloom.nodes.steps.chat.plain_text import prompt_text
@@ -24,9 +24,9 @@ _MAY_ASK = (*dict.fromkeys(ASKED), "context", "choices", "options", "passage", "
 
 def prompt_in(fields: Fields) -> Normal:
     """Its one note is the answer."""
-    if name := fields.named(_MEDIA):
-        how = f'or ignore_fields=["{name}"] to ask without them'
-        raise needs_multimodal(f'the record has items in "{name}"', name, how)
+    if not fields.conventions.markers and (name := fields.named(_MEDIA)):
+        other = f'pass ignore_fields=["{name}"] to ask without them'
+        raise needs_processor(f'the record has items in "{name}"', name, name.lower().removesuffix("s"), other)
     messages, cut = (_text_in(fields), []) if fields.conventions.joined else _messages_in(fields)
     if not messages:
         return Normal([], why_none="dropped/empty_question")

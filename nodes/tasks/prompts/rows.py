@@ -57,7 +57,7 @@ class EncodePrompts(Encode[Documents]):
         lengths = np.diff(examples.offsets)
         return (lengths >= max(1, self.limits.min_length)) & (lengths <= self.limits.seq_len)
 
-    def settled(self, sides: Sequence[Example]) -> Sequence[Example]:
+    def settled(self, sides: Sequence[Example], cut_at: int | None) -> Sequence[Example]:
         length, (seq_len, overlong, _) = len(sides[0].ids), self.limits
         if length <= seq_len:
             count("dropped/too_short")

@@ -1,4 +1,4 @@
-"""Reading and preprocessing the items and the task labels of this rank's rows, and batching them."""
+"""Reading and preprocessing the items and the task labels of this rank's rows."""
 
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,11 +15,11 @@ from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.batch.each_row import EachRow, has_failed
-from tokenloom.nodes.steps.batch.padded import LabelPadded
-from tokenloom.nodes.tasks.media.files import bad_item, read_item, reading_from
-from tokenloom.nodes.tasks.media.items import check_patches, preprocess_of
-from tokenloom.nodes.tasks.media.root import Roots
+from tokenloom.nodes.steps.media.files import bad_item, read_item, reading_from
+from tokenloom.nodes.steps.media.items import check_patches, preprocess_of
+from tokenloom.nodes.steps.media.root import Roots
 from tokenloom.schemas.errors import DataError, RecordError
+from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.options.multimodal import Modalities
 from tokenloom.schemas.rows import Row, Step
 
@@ -56,10 +56,15 @@ class LoadMedia(EachRow):
         file, fields = row.origins[0][0], row.fields
         with reading_from(self._roots.of(file)):
             tasks = {column: task_label(value, column) for column, value in fields["tasks"].items()}
-            items = {name: [load(item) for item in fields["items"][name]] for name, load in self._functions.items()}
+        items = self.loaded(fields["items"], file)
         for one in self._by_patches:
             check_patches(one, self._functions[one.name], items[one.name], fields["widths"][one.name])
         return fields | {"items": items, "tasks": tasks}
+
+    def loaded(self, items: Mapping[str, Sequence[Any]], file: DataFile) -> dict[str, list[Any]]:
+        """Those of one record of that file, by modality."""
+        with reading_from(self._roots.of(file)):
+            return {name: [load(item) for item in items[name]] for name, load in self._functions.items()}
 
     @cached_property
     def _first_that_loads(self) -> dict[str, Any]:
@@ -96,28 +101,3 @@ def _from_file(path: str) -> torch.Tensor:
         raise bad_item(
             path, "is no .npy file of numbers (pickled objects are never loaded)", "bad_task_label"
         ) from None
-
-
-class LabelMultimodal(LabelPadded):
-    """Adds each modality's items, as a list for each row, and any `task_labels` with their `task_mask`."""
-
-    targets_in = LabelPadded.targets_in
-
-    def arrays(self, rows: Sequence[Row]) -> dict[str, Any]:
-        first = rows[0].fields
-        batch = super().arrays(rows) | {name: [row.fields["items"][name] for row in rows] for name in first["items"]}
-        if first["tasks"]:
-            batch["task_labels"] = {column: _stacked(rows, column) for column in first["tasks"]}
-            batch["task_mask"] = np.array([not row.filler for row in rows])
-        return batch
-
-
-def _stacked(rows: Sequence[Row], column: str) -> torch.Tensor:
-    places = {row.fields["tasks"][column].shape: row.origins[0] for row in rows if not row.filler}
-    if len(places) > 1:
-        (other_shape, (file, position)), (shape, place), *_ = places.items()
-        problem = (
-            f'the label "{column}" has the shape {list(shape)}, but {list(other_shape)} at {file.describe(position)}'
-        )
-        raise DataError(problem, "Give all of a task's labels one shape.", kind="task_shape").at(*place)
-    return torch.stack([row.fields["tasks"][column] for row in rows])

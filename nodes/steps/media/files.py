@@ -1,16 +1,19 @@
 """The bytes behind an item, which a record holds itself or names by a path or URL."""
 
+import re
+from binascii import a2b_base64
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from os import PathLike, fspath
 from typing import Any
 
-from tokenloom.nodes.io.storage.ranges import read_whole
-from tokenloom.nodes.tasks.media.root import Root, shown
+from tokenloom.nodes.io.storage.ranges import read_named
+from tokenloom.nodes.steps.media.root import Root, shown
 from tokenloom.schemas.errors import FileError, RecordError
 
 _TOO_LARGE = "Raise max_record_bytes, or shrink the item."
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _NO_RECORD = Root()
 _root: ContextVar[Root] = ContextVar("media root", default=_NO_RECORD)
 
@@ -25,20 +28,25 @@ def reading_from(root: Root) -> Iterator[None]:
         _root.reset(token)
 
 
-def read_item(item: Any) -> bytes:
-    """The bytes of a path, a URL, or a {"bytes", "path"} struct as `datasets` stores audio and images.
+def read_item(item: Any, part: slice = slice(None)) -> bytes:
+    """The bytes of a path, a URL, a data URL, or a {"bytes", "path"} struct as `datasets` stores audio and images.
 
     Inside a `preprocess` function it follows the loader's `media_root`, storage options, retries and size limit.
     """
     content = (item.get("bytes") or item.get("path")) if isinstance(item, Mapping) else item
     if isinstance(content, bytes | bytearray | memoryview):
-        return bytes(content)
+        return bytes(content[part])
     if not isinstance(content, str | PathLike) or not content:
         raise bad_item(item, "should be a path, a URL or bytes", "mistyped_media")
+    if isinstance(content, str) and _DATA_URL.match(content):
+        try:
+            return a2b_base64(content.partition(",")[2])[part]
+        except ValueError:
+            raise bad_item(item, "is no valid base64", "mistyped_media") from None
     root = _root.get()
     fs, path = root.resolve(fspath(content))
     try:
-        return read_whole(fs, path, root.options.max_record_bytes, root.options)
+        return read_named(fs, path, part, root.options.max_record_bytes, root.options)
     except FileNotFoundError:
         remedy = "Check the path and, if it is relative, media_root."
         raise RecordError(f"there is no file {shown(path)}", remedy, kind="missing_media") from None
@@ -56,6 +64,11 @@ def check_decoded_size(item: Any, size: float) -> None:
 
 
 def bad_item(item: Any, problem: str, kind: str, remedy: str = 'Mend it, or pass on_error="skip".') -> RecordError:
+    return RecordError(f"{name_of(item)} {problem}", remedy, kind=kind)
+
+
+def name_of(item: Any) -> str:
     path = item.get("path") if isinstance(item, Mapping) else item
-    subject = shown(fspath(path)) if isinstance(path, str | PathLike) else f"an item of type {type(item).__name__}"
-    return RecordError(f"{subject} {problem}", remedy, kind=kind)
+    if not isinstance(path, str | PathLike):
+        return f"an item of type {type(item).__name__}"
+    return "an item in base64" if _DATA_URL.match(fspath(path)) else shown(fspath(path))

@@ -3,7 +3,8 @@
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom.nodes.core.ledger import count
-from tokenloom.nodes.tasks.media.extras import load_processor, require
-from tokenloom.nodes.tasks.media.files import bad_item, check_decoded_size, read_item
+from tokenloom.nodes.steps.media.extras import load_processor, require
+from tokenloom.nodes.steps.media.files import bad_item, check_decoded_size, read_item
 from tokenloom.schemas.errors import OptionError
 
 Samples = NDArray[np.float32]
@@ -61,9 +62,7 @@ class AudioPreprocessor:
     def __call__(self, item: Any) -> Any:
         import soxr
 
-        array = item.get("array") if isinstance(item, Mapping) else item
-        is_array = isinstance(array, np.ndarray | torch.Tensor | list)
-        frames, rate = self._from_array(item, array) if is_array else self._from_file(item)
+        frames, rate = self._from_file(item) if (array := array_of(item)) is None else self._from_array(item, array)
         most = self._most_frames(rate) or len(frames)
         samples = frames[:most].mean(axis=1)
         if not np.isfinite(samples).all():
@@ -78,26 +77,25 @@ class AudioPreprocessor:
             return torch.from_numpy(samples)
         return dict(self.processor(samples, sampling_rate=self.sampling_rate, return_tensors="pt", **self._kwargs))
 
+    def length(self, item: Any) -> int:
+        """The samples of the whole clip at the target rate. A file is not decoded."""
+        if (array := array_of(item)) is None:
+            with _opened(item) as sound:
+                frames, rate = sound.frames, sound.samplerate
+        else:
+            values, rate = self._from_array(item, array)
+            frames = len(values)
+        return int(frames * self.sampling_rate / rate + 0.5)
+
     def _most_frames(self, rate: float) -> int | None:
         return None if self._max_seconds is None else max(1, round(self._max_seconds * rate))
 
     def _from_file(self, item: Any) -> tuple[Samples, float]:
-        import soundfile
-
-        data = io.BytesIO(read_item(item))
-        try:
-            with soundfile.SoundFile(data) as sound:
-                short = _SHORT_DATA.search(sound.extra_info)
-                if short and 0 < int(short[1]) < _UNKNOWN_LENGTH:
-                    raise bad_item(item, "ends before the length in its header", "bad_audio")
-                # One frame more than is kept shows whether the clip was cut.
-                wanted = min(sound.frames, (self._most_frames(sound.samplerate) or sound.frames) + 1)
-                check_decoded_size(item, 4 * wanted * sound.channels)
-                return sound.read(wanted, dtype="float32", always_2d=True), sound.samplerate
-        except soundfile.LibsndfileError as error:
-            raise bad_item(
-                item, f"cannot be decoded as audio ({error.error_string.rstrip('.')})", "bad_audio"
-            ) from None
+        with _opened(item) as sound:
+            # One frame more than is kept shows whether the clip was cut.
+            wanted = min(sound.frames, (self._most_frames(sound.samplerate) or sound.frames) + 1)
+            check_decoded_size(item, 4 * wanted * sound.channels)
+            return sound.read(wanted, dtype="float32", always_2d=True), sound.samplerate
 
     def _from_array(self, item: Any, array: Any) -> tuple[Samples, float]:
         rate = item.get("sampling_rate") if isinstance(item, Mapping) else self.sampling_rate
@@ -116,3 +114,24 @@ class AudioPreprocessor:
             raise bad_item(item, "holds whole numbers of unknown range, not samples from -1 to 1", "bad_audio")
         # Libraries disagree on which axis holds the channels, but there are fewer of them than frames.
         return frames.T if frames.shape[0] < frames.shape[1] else frames, float(rate)
+
+
+def array_of(item: Any) -> Any:
+    """Its values, if it is no file."""
+    array = item.get("array") if isinstance(item, Mapping) else item
+    return array if isinstance(array, np.ndarray | torch.Tensor | list) else None
+
+
+@contextmanager
+def _opened(item: Any) -> Iterator[Any]:
+    import soundfile
+
+    data = io.BytesIO(read_item(item))
+    try:
+        with soundfile.SoundFile(data) as sound:
+            short = _SHORT_DATA.search(sound.extra_info)
+            if short and 0 < int(short[1]) < _UNKNOWN_LENGTH:
+                raise bad_item(item, "ends before the length in its header", "bad_audio")
+            yield sound
+    except soundfile.LibsndfileError as error:
+        raise bad_item(item, f"cannot be decoded as audio ({error.error_string.rstrip('.')})", "bad_audio") from None

@@ -1,16 +1,17 @@
 """Images: decoded, turned upright, made RGB, then through a transformers image processor."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from tokenloom.nodes.tasks.media.extras import load_processor, require
-from tokenloom.nodes.tasks.media.files import bad_item, check_decoded_size, read_item
+from tokenloom.nodes.steps.media.extras import load_processor, require
+from tokenloom.nodes.steps.media.files import bad_item, check_decoded_size, read_item
 from tokenloom.schemas.errors import RecordError
 
 if TYPE_CHECKING:
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 # Pillow knows more, but hands some of them, such as EPS, to other programs to run.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
+_HEADER_BYTES = 128 << 10
+_TAGS_IN_A_PNG = re.compile(b"eXIf|Raw profile type|XML:com.adobe.xmp")
 
 
 class ImagePreprocessor:
@@ -37,7 +41,7 @@ class ImagePreprocessor:
         self._kwargs = dict(processor_kwargs or {})
 
     def __call__(self, item: Any) -> Any:
-        image = _rgb(item)
+        image = decoded_image(item)
         if self.processor is None:
             return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
         return dict(self.processor(images=image, return_tensors="pt", **self._kwargs))
@@ -68,25 +72,44 @@ class ImagePreprocessor:
 def image_size(item: Any) -> tuple[int, int]:
     """The width and height of an image once it is upright. It takes what ImagePreprocessor does."""
     require("images", "PIL")
-    from PIL import ExifTags
+    from PIL import Image
 
+    if not isinstance(item, Image.Image | np.ndarray):
+        start = read_item(item, slice(_HEADER_BYTES))
+        if start.startswith(_JPEG) or (start.startswith(_PNG) and not _has_late_tags(item)):
+            with suppress(RecordError), _opened(start) as image:  # The header may be longer.
+                return _upright_size(image)
     with _opened(item) as image:
-        if image.format == "TIFF":
-            image.load()  # Pillow turns these upright itself, and then removes the tag.
-        # This reads the header alone, except of a PNG, whose tag may follow its pixels.
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if on_its_side else image.size
+        if image.format in ("TIFF", "PNG"):
+            image.load()  # Pillow turns a TIFF upright itself, and finds a PNG's late tags only so.
+        return _upright_size(image)
 
 
-def _rgb(item: Any) -> "Image":
+def _has_late_tags(png: Any) -> bool:
+    return bool(_TAGS_IN_A_PNG.search(read_item(png, slice(-_HEADER_BYTES, None)).rpartition(b"IDAT")[2]))
+
+
+def _upright_size(image: "Image") -> tuple[int, int]:
+    from PIL import ExifTags, Image
+
+    # A PNG's own method would decode it.
+    on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if on_its_side else image.size
+
+
+def decoded_image(item: Any, *, on_white: bool = False) -> "Image":
+    """Upright and RGB. What is transparent becomes white if asked, as in transformers, or else shows its colour."""
     from PIL import Image, ImageOps
 
     with _opened(item) as image:
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):
+        image = image.copy() if image is item else image
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):
             # Pillow would clip these to white.
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        return upright.convert("RGB")
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if on_white and image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @contextmanager

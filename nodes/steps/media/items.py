@@ -4,9 +4,9 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from tokenloom.nodes.tasks.media.audio import AudioPreprocessor
-from tokenloom.nodes.tasks.media.files import bad_item
-from tokenloom.nodes.tasks.media.images import ImagePreprocessor
+from tokenloom.nodes.steps.media.audio import AudioPreprocessor
+from tokenloom.nodes.steps.media.files import bad_item
+from tokenloom.nodes.steps.media.images import ImagePreprocessor
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.options.multimodal import AudioSettings, ImageSettings, Modality
 

@@ -1,0 +1,1 @@
+"""Reading, measuring and preprocessing the images, clips and other items of chats."""
