@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from helpers import VECTORS, sentences, take, tokenizer, write_jsonl
+from tiny_processors import item
 
 from tokenloom import graphs
 from tokenloom.schemas.plain import plain
@@ -73,6 +74,15 @@ def test_every_row_that_needs_no_peer_runs_on_the_same_tokens(runner):
 
     results = {"machine": MACHINE, "tokenizer": "tiny", "runs": 1, "rows": outcomes, "jobs": jobs}
     assert all(f"| {JOBS[name].label} |" in markdown(results) for name in jobs if JOBS[name].label)
+
+
+def test_the_rows_about_images_give_trl_the_same_tokens(corpus, tmp_path):
+    for number in range(9):
+        item("image", number).save(tmp_path / f"{number}.jpg")
+    runner = InThisProcess(tmp_path, {"corpus": str(corpus), "tokenizer_name": TOKENIZER, "photos": str(tmp_path)})
+    ours, theirs = (runner.run(JOBS[name]) for name in ("qwen_inline", "qwen_trl"))
+    assert ours["images"] == theirs["images"] == 9
+    assert ours["tokens"] == theirs["tokens"]
 
 
 def test_the_floor_makes_the_same_batches_as_pretrain(runner, corpus):

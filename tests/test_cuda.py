@@ -1,11 +1,14 @@
+from functools import partial
 from itertools import islice
 
 import pytest
 import torch
 from helpers import check_resume, take, unique_documents, write_jsonl
+from tiny_processors import chats, kind_of, model, processor, write_chats
 
 from tokenloom import graphs
 from tokenloom.schemas import OptionError
+from tokenloom.schemas.plain import plain
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -40,6 +43,25 @@ def test_batches_equal_the_cpus_while_the_compute_stream_is_busy(make, prefetch,
 @needs_gpu
 def test_the_state_is_that_of_the_last_batch_handed_out(make):
     check_resume(lambda: make(device="cuda"), 5)
+
+
+@needs_gpu
+def test_asking_for_a_gpu_past_the_last(make):
+    with pytest.raises(OptionError, match="torch sees only"):
+        make(device=torch.cuda.device_count())
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "qwen2_audio"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_packed_chats_with_items(family, dtype, tmp_path):
+    data, stock = write_chats(tmp_path, kind_of(family), chats(kind_of(family))), model(family).to("cuda", dtype)
+    make = partial(graphs.sft, data, processor=processor(family), seq_len=200, batch_size=2, packing="best_fit")
+    with make(device="cuda") as loader, torch.autocast("cuda", torch.bfloat16, dtype != torch.float32):
+        assert "isolation" in loader.check(stock, loss=False)
+        batches = list(loader)
+        assert all(stock(**batch).loss.isfinite() for batch in batches)
+    assert list(map(plain, batches)) == take(make())
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

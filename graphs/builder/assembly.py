@@ -1,5 +1,6 @@
 """From a blueprint to its nodes. It lists the files, and reads no more than the steps need to know of them."""
 
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -156,7 +157,7 @@ def assemble(
         geometry=geometry,
         global_batch=layout.global_batch,
         lanes=layout.lanes,
-        has_peers=layout.world_size > 1,
+        has_peers=layout.world_size > 1 or "WORLD_SIZE" in os.environ,
         sources=sources,
     )
 

@@ -29,6 +29,7 @@ with from_extra("trainer"):
     from packaging.version import Version
     from transformers import Trainer, TrainerState, TrainingArguments
 
+    from tokenloom.graphs.trainers.saved_weights import SavedWeights
     from tokenloom.graphs.trainers.tracker import STATE_KEY as STATE_KEY
     from tokenloom.graphs.trainers.tracker import Tracker
     from tokenloom.graphs.trainers.trainer_losses import LossBySource
@@ -43,6 +44,7 @@ _LOADERS_OPTIONS = {
 _PRIVATE = (
     "_prepare_inputs",
     "_inner_training_loop",
+    "_issue_warnings_after_load",
     "_prepare_for_training",
     "_save_checkpoint",
     "_track_num_input_tokens",
@@ -64,7 +66,7 @@ USES = {
 """By a form's `rows_are`."""
 
 
-class WithLoaders(LossBySource, Weighing):
+class WithLoaders(LossBySource, SavedWeights, Weighing):
     """What makes a Trainer, or a subclass of it, take loaders. It treats other data as its parent does."""
 
     loader: Any = None

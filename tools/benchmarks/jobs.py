@@ -54,6 +54,9 @@ INPUTS = {
     "hundred_zstd": Job("lanes:hundred_sources", _CORPUS | {"suffix": ".zst", "files": 100}),
     "chats": Job("inputs:chats", _CORPUS),
     "preferences": Job("inputs:preferences", _CORPUS),
+    "qwen": Job("images:qwen", _TOKENIZER),
+    "qwen_chats": Job("images:chats", _CORPUS | {"photos": "{photos}"}),
+    "smolvlm_chats": Job("images:chats", _CORPUS | {"photos": "{photos}", "every": 10}),
     "tokens": Job("floor:write_tokens", _CORPUS | _TOKENIZER),
     "state": Job("inputs:late_state", {"corpus": "{tenfold}", "passes": 9} | _TOKENIZER | _TOKENS),
     "parquet": Job("inputs:parquet", _CORPUS),
@@ -142,6 +145,15 @@ JOBS |= {
     )
     for count in WORKER_COUNTS
 }
+for _name, _processor in ("qwen", "{qwen}"), ("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct"):
+    _data = {"data": f"{{{_name}_chats}}/chats.jsonl", "processor": _processor}
+    JOBS[f"{_name}_trl"] = Job("images:trl", _data, f"TRL's collator, {_name}")
+    JOBS[f"{_name}_trl_worker"] = Job(
+        "images:trl", _data | {"workers": 1}, f"the same, {_name}, in a DataLoader worker"
+    )
+    JOBS[f"{_name}_inline"] = Job("images:ours", _data | INLINE, f"tokenloom sft, {_name}, inline")
+    JOBS[f"{_name}_worker"] = Job("images:ours", _data, f"tokenloom sft, {_name}, in the worker")
+    JOBS[f"{_name}_packed"] = Job("images:ours", _data | {"packing": "best_fit"}, f"the same, {_name}, packed")
 for _name in "corpus", "parquet", "mds_texts":
     _data = _TOKENIZER | {"data": f"{{{_name}}}"}
     JOBS[f"local_{_name}"] = Job(_PASS, _data)

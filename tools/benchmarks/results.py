@@ -61,10 +61,12 @@ class Runner:
         return json.loads(result.read_text())
 
 
-def why_skipped(row: Row, has_peers: bool, has_gpu: bool, cores: int) -> str | None:
+def why_skipped(row: Row, has_peers: bool, has_gpu: bool, cores: int, has_photos: bool = False) -> str | None:
     jobs = [job for name in row.jobs.split() for job in JOBS[name].with_inputs()]
     if row.group == "gpu" and not has_gpu:
         return "no GPU"
+    if row.group == "images" and not has_photos:
+        return "no --photos"
     if cores < max(2 if row.group == "cores" else 1, *(job.arguments.get("workers", 0) for job in jobs)):
         return "too few cores"
     return "no --peers" if not has_peers and any(job.is_peer for job in jobs) else None
@@ -77,7 +79,8 @@ def run_jobs(rows: Sequence[Row], runner: Runner, runs: int, tell: Callable[[str
         for name in [name for name in results if not (run and JOBS[name].once)]:
             tell(f"Run {run + 1} of {runs}: {name}")
             try:
-                results[name].append(runner.run(JOBS[name]))
+                results[name].append(figures := runner.run(JOBS[name]))
+                tell(json.dumps(figures))  # So that a long comparison that is cut short is not lost.
             except JobError as error:
                 tell(str(error))
                 del results[name]

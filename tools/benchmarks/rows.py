@@ -41,6 +41,7 @@ def _to_first_batch(figures: Figures) -> float:
 
 _CPU, _WALL = _over_best(per_cpu_second), _over_best(per_second)
 _ROWS_PER_SECOND = _over_best(lambda figures: figures["rows"] / figures["wall_seconds"])
+_IMAGES = _over_best(lambda figures: figures["images"] / figures["cpu_seconds"])
 _READS = _ratio("bytes_at_99", "bytes_at_1")
 _FIRST = _ratio("first_batch_seconds", "first_batch_seconds")
 _STEP = _ratio("fed_step_seconds", "resident_step_seconds")
@@ -137,6 +138,16 @@ ROWS = [
     Row("rewards", "kto on pairs, against dpo", "kto_pairs dpo", _CPU, least=1),
     Row("rewards", "kto on single answers, against dpo", "kto dpo", _CPU, least=1),
     Row("rewards", "prompts, against dpo", "prompts dpo", _CPU, least=1),
+    *(
+        Row("images", f"Images against TRL's collator: {name}, {how}", f"{name}_{how} {name}_trl", _IMAGES, least=1)
+        for name in ("qwen", "smolvlm") for how in ("inline", "worker", "packed")
+    ),
+    *(
+        Row("images", f"Images against it in a worker too: {name}", f"{name}_worker {name}_trl_worker", _IMAGES)
+        for name in ("qwen", "smolvlm")
+    ),
+    Row("images", "How full packed rows are: qwen", "qwen_packed", _figure("fill"), _SHARE, least=0.95),
+    Row("images", "How full packed rows are: smolvlm", "smolvlm_packed", _figure("fill"), _SHARE, least=0.95),
     Row("gpu", "A 125M Llama's step from raw files, against batches on the GPU", "llama", _STEP, "{:.3f}×", most=1.01),
     *(
         Row("gpu", f"{count} workers against one, per wall second", f"workers_{count} workers_1", _WALL)

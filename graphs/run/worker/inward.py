@@ -13,6 +13,7 @@ import torch
 
 from tokenloom.graphs.run.worker.channel import Kind, Message
 from tokenloom.graphs.run.worker.errors import reduce_error
+from tokenloom.nodes.core.tensors import new_tensor
 from tokenloom.schemas.batch import BatchInfo
 from tokenloom.schemas.files import DataFile
 from tokenloom.schemas.lazy import Lazy
@@ -96,7 +97,10 @@ class Unpacker:
 
     def tensor(self, dtype: str, *shape: int) -> torch.Tensor:
         """A copy, which the user may keep or change."""
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=self._pinned)
+        kind = getattr(torch, dtype)
+        tensor = (
+            torch.empty(shape, dtype=kind, device="cpu", pin_memory=True) if self._pinned else new_tensor(shape, kind)
+        )
         ctypes.memmove(tensor.data_ptr(), self._address, size := tensor.nbytes)
         self._address += size
         return tensor

@@ -39,6 +39,10 @@ class Copier:
         if self.pins and not torch.cuda.is_available():
             remedy = "Leave `device` out to stay on the CPU."
             raise OptionError(f"device={str(self._device)!r}, but torch sees no GPU. {remedy}")
+        if self._device and self.pins and (self._device.index or 0) >= (gpus := torch.cuda.device_count()):
+            raise OptionError(
+                f'device={str(self._device)!r}, but torch sees only {gpus}. Pass "cuda" for the current one.'
+            )
         self._stream: torch.cuda.Stream | None = None
 
     def for_this_thread(self) -> Self:

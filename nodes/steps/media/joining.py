@@ -1,9 +1,12 @@
 """Joining the tensors of single items to those of a batch, as a processor does."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+
+from tokenloom.nodes.core.tensors import new_tensor
 
 Slices = dict[str, tuple[slice, ...]]
 
@@ -33,9 +36,7 @@ def join(lines: Sequence[Sequence[Mapping[str, Any]]], by_line: bool) -> tuple[d
 def _filled(shape: list[int], places: list[tuple[slice, ...]], parts: list[torch.Tensor]) -> torch.Tensor:
     if list(parts[0].shape) == shape and len(parts) == 1:
         return parts[0]
-    whole = parts[0].new_empty(shape)
-    if whole.numel() > sum(part.numel() for part in parts):
-        whole.zero_()
+    whole = new_tensor(shape, parts[0].dtype, zeroed=math.prod(shape) > sum(part.numel() for part in parts))
     for place, part in zip(places, parts, strict=True):
         whole[place] = part
     return whole

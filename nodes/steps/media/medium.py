@@ -38,17 +38,18 @@ class Medium:
         self.token_id: int = getattr(processor, f"{self.kind}_token_ids")[0]
         """What the model replaces."""
         self.token: str = processor.tokenizer.convert_ids_to_tokens(self.token_id)
-        self._known: dict[Hashable, Expansion] = {}
+        self._by_size: dict[Size, Expansion] = {}
+        self._by_layout: dict[Hashable, Expansion] = {}
 
     def learn(self) -> list[tuple[dict[str, Any], Expansion]]:
         """Gives what the processor made of each probe."""
         made = [self._made(self.blank(size)) for size in self.probes]
         expansions = [expansion for _, expansion in made]
-        self._is_foreseen = [sum(one.runs) for one in expansions] == [self._foreseen(size)[0] for size in self.probes]
+        self._is_foreseen = [sum(one.runs) for one in expansions] == list(map(self._tokens, self.probes))
         self._is_one_run = self._is_foreseen and all(one.text == self.token for one in expansions)
         size, cheapest = min(zip(self.probes, expansions, strict=True), key=lambda pair: sum(pair[1].runs))
         self.smallest = Measured(None, size, cheapest)
-        self.fingerprint = [expansions, [self._foreseen(size) for size in self.large]]
+        self.fingerprint = [expansions, list(map(self._tokens, self.large))]
         return made
 
     def size(self, item: Any) -> Size:
@@ -60,9 +61,13 @@ class Medium:
     def _decoded(self, item: Any) -> tuple[Any, Size]:
         raise NotImplementedError
 
-    def _foreseen(self, size: Size) -> tuple[int, Hashable]:
-        """The number of its tokens, and whatever else decides their layout. It need not be right."""
+    def _tokens(self, size: Size) -> int:
+        """How many the model will fill, as far as that can be told without an item."""
         raise NotImplementedError
+
+    def _tiles(self, size: Size) -> Hashable:
+        """Whatever else decides how they are laid out."""
+        return None
 
     def _arguments(self, lines: list[list[Any]]) -> dict[str, Any]:
         return {self.argument: lines}
@@ -80,15 +85,24 @@ class Medium:
         return Measured(item, size, expansion)
 
     def _expansion(self, size: Size) -> Expansion:
-        key = self._foreseen(size) if self._is_foreseen else size
-        if self._is_one_run:
-            return Expansion(self.token, (key[0],))
-        if (found := self._known.get(key)) is None:
-            found = self._made(self.blank(size))[1]
-            if self._is_foreseen and sum(found.runs) != key[0]:
-                raise self._miscounted(size, key[0], found)
-            self._known = (self._known if len(self._known) < _MOST_KNOWN else {}) | {key: found}
+        if (found := self._by_size.get(size)) is None:
+            if len(self._by_size) >= _MOST_KNOWN:
+                self._by_size = {}
+            found = self._by_size[size] = self._foreseen_expansion(size) or self._made(self.blank(size))[1]
         return found
+
+    def _foreseen_expansion(self, size: Size) -> Expansion | None:
+        if not self._is_foreseen:
+            return None
+        tokens = self._tokens(size)
+        if self._is_one_run:
+            return Expansion(self.token, (tokens,))
+        if (key := (tokens, self._tiles(size))) not in self._by_layout:
+            made = self._made(self.blank(size))[1]
+            if sum(made.runs) != tokens:
+                raise self._miscounted(size, tokens, made)
+            self._by_layout[key] = made
+        return self._by_layout[key]
 
     def loaded(self, measured: Measured) -> BatchItem:
         """With no source, it is a blank one."""
@@ -155,12 +169,12 @@ class Images(Medium):
         super().__init__(processor)
 
     def size(self, item: Any) -> Size:
-        given = (item.get("width"), item.get("height")) if isinstance(item, Mapping) else ()
-        width, height = given if given and all(type(one) is int and one > 0 for one in given) else image_size(item)
-        check_decoded_size(item, 3 * width * height)  # type: ignore[operator]
-        if max(width, height) > _MOST_ASPECT * min(width, height):  # type: ignore[operator,type-var]
+        given: Any = (item.get("width"), item.get("height")) if isinstance(item, Mapping) else [None]
+        size: Size = given if all(type(side) is int and side > 0 for side in given) else image_size(item)
+        check_decoded_size(item, 3 * size[0] * size[1])
+        if max(size) > _MOST_ASPECT * min(size):
             raise bad_item(item, f"has one side more than {_MOST_ASPECT} times as long as the other", "bad_image")
-        return width, height  # type: ignore[return-value]
+        return size
 
     def blank(self, size: Size) -> Any:
         from PIL import Image
@@ -171,11 +185,13 @@ class Images(Medium):
         image = decoded_image(item, on_white=True)
         return image, image.size
 
-    def _foreseen(self, size: Size) -> tuple[int, Hashable]:
+    def _tokens(self, size: Size) -> int:
         count = getattr(self._processor, "_get_num_multimodal_tokens", None)
+        return int(count(image_sizes=[size[::-1]])["num_image_tokens"][0]) if count else 0
+
+    def _tiles(self, size: Size) -> Hashable:
         tiles = getattr(self._processor.image_processor, "get_number_of_image_patches", None)
-        tokens = int(count(image_sizes=[size[::-1]])["num_image_tokens"][0]) if count else 0
-        return tokens, tiles(*size[::-1], {}) if tiles and not getattr(self, "_is_one_run", False) else None
+        return tiles(*size[::-1], {}) if tiles else None
 
 
 class Clips(Medium):
@@ -215,8 +231,8 @@ class Clips(Medium):
         samples = self._decode(item).numpy()
         return samples, samples.shape
 
-    def _foreseen(self, size: Size) -> tuple[int, Hashable]:
-        return self._at_edge + (size[0] - self._edge) // self._step, None
+    def _tokens(self, size: Size) -> int:
+        return self._at_edge + (size[0] - self._edge) // self._step
 
     def _arguments(self, lines: list[list[Any]]) -> dict[str, Any]:
         return {"audio": [clip for line in lines for clip in line], "sampling_rate": self._rate}
