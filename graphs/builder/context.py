@@ -32,7 +32,7 @@ class Context:
     """The rows in a step, over all ranks. A step whose rows depend on it must declare it in its fingerprint."""
     lanes: int
     has_peers: bool = False
-    """Whether there are other ranks, or a launcher that wraps the model as if there were. It is for the steps after the batcher."""
+    """For the steps after the batcher: whether there are other ranks, or a launcher that acts as if there were."""
     sources: Mapping[str, Source[Any]]
     once: Once = field(default_factory=Once)
 

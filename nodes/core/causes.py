@@ -21,6 +21,7 @@ CAUSES = {
     ),
     "dropped/shorter_than_window": 'They are shorter than one window. Lower the sizes, or pass windows="concat".',
     "dropped/too_long": 'They are longer than seq_len. Raise it or, except for prompts, pass overlong="truncate".',
+    "dropped/too_long_clip": "They have a clip that is longer than the processor takes, and none is cut. Split those.",
     "dropped/too_short": "They are shorter than min_length. Lower it.",
     "dropped/last_step_rows": "They do not fill a step of all ranks. Lower batch_size, or pass drop_last=False.",
 }

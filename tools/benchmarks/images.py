@@ -51,7 +51,7 @@ def _records(data: str) -> list[Any]:
 
 def ours(data: str, processor: str, **options: Any) -> Figures:
     import_tokenizers()
-    sizes = {"seq_len": _SEQ_LEN, "batch_size": 1 if "packing" in options else BATCH_SIZE}
+    sizes: dict[str, Any] = {"seq_len": _SEQ_LEN, "batch_size": 1 if "packing" in options else BATCH_SIZE}
     loader = graphs.sft(data, processor=processor, overlong="error", **sizes | options)
     if repr(started(loader)).startswith("Worker"):  # Its server has then made the processor's imports too.
         with graphs.sft(_records(data)[:1], processor=processor, **sizes) as first:

@@ -22,7 +22,6 @@ from tokenloom.schemas.records.chat import Chat
 
 Span = tuple[int, int]
 _BYTES_OF_A_FLOAT = 32
-_NEVER_CUT = "A clip is never cut. Split those that are longer than the processor takes."
 
 
 class Expanded(Rendered):
@@ -59,7 +58,7 @@ class ItemsInChats:
         except RecordError as error:
             if error.kind != "too_long" or self._overlong == "error":
                 raise
-            count("dropped/too_long_clip", advice=_NEVER_CUT)
+            count("dropped/too_long_clip")
             return []
         items = ([measured[id(part[part["type"]])] for part in own] for own in parts)
         return [self._expanded(render(self._bare(chat)), own) for chat, own in zip(chats, items, strict=True)]
