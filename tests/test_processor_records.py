@@ -69,6 +69,9 @@ def test_every_way_to_write_one_image(family, folder):
         asking("How many?", images=[{"path": "1.png", "width": ONE.width, "height": ONE.height}]),
         asking(f"{own}How many?", image=URL),
         sharegpt("<image>\nHow many?", image="1.png"),
+        sharegpt("<img>any.jpg</img>\nHow many?", image=BASE64),
+        {"messages": [{"role": "user", "content": "How many?", "images": [BASE64]}, ANSWER]},
+        {"messages": [{"role": "user", "content": "<image>How many?", "image": "1.png"}, ANSWER]},
         sharegpt("<image>How many?", images='["1.png"]'),
         {"instruction": "<image>How many?", "output": "Two", "images": ["1.png"], "video": None},
     ]
@@ -157,6 +160,11 @@ def test_turned_and_transparent_images():
         (asking([{"type": "image", "image": "1.png"}], images=["2.png"]), 'ignore_fields=["images"]'),
         (asking([{"type": "image", "index": 1}], images=["2.png"]), "asks for 1"),
         (asking("What?", picture="1.png"), 'columns={"images": "picture"}.*ignore_fields=["picture"]'),
+        (asking("What?", image_path="my cat.png"), '"image_path" seems to hold'),
+        (asking("What?", metadata={"at": "https://127.0.0.1/1.png?w=3"}), '"metadata.at" seems to hold'),
+        (sharegpt("<img>1.png</img>What?"), "asks for 1"),
+        (asking("What?", image="1.png", images=["2.png"]), 'in both "images" and "image"'),
+        (asking("What?", image="1.png", system="Pictures are marked <image>."), "no question says where"),
         (asking("What?", image="3.png"), r"there is no file .*3\.png"),
         (asking("What?", image="a.jsonl"), "is no image of a known format"),
         (asking("What?", image="data:image/png;base64,A"), "an item in base64 is no valid base64"),
@@ -185,6 +193,31 @@ def test_an_answer_may_spell_the_marker(folder):
     (batch,) = loader("llava", data, special_tokens="text")
     assert learnt("llava", batch)[0].strip() == "<image> href</s>"
     assert len(batch["pixel_values"]) == 1
+
+
+def test_an_answers_marker_never_takes_the_image_from_the_question_nor_gives_it(folder):
+    pair = {"prompt": "What?", "chosen": "A fish", "rejected": "<image> A cat", "image": "1.png"}
+    drawn = [{"role": "user", "content": "Draw"}, {"role": "assistant", "content": [ASKED, {"type": "image"}]}]
+    for graph, record in [("dpo", pair), ("kto", pair), ("prompts", {"messages": drawn, "image": "1.png"})]:
+        with pytest.raises(RecordError, match="no question says where the image goes"):
+            list(qwen([record], graph, media_root=folder))
+    chat = [said("user", "Draw"), said("assistant", "How many?", ONE)]
+    assert assert_all_are("qwen2_5_vl", [{"messages": drawn, "image": "1.png"}], chat, media_root=folder)
+
+
+def test_a_tools_result_may_hold_an_image():
+    chat = [said("user", "Look"), said("assistant", "Wait"), said("tool", ONE, "Done"), said("assistant", "Two")]
+    as_bytes = chat[2] | {"content": [{"type": "image", "image": stored(ONE)}, chat[2]["content"][1]]}
+    assert assert_all_are("qwen2_5_vl", [{"messages": chat}, {"messages": [*chat[:2], as_bytes, chat[3]]}], chat) == 2
+
+
+def test_paths_start_beside_each_records_own_file(tmp_path):
+    for name, image in ("data/a", ONE), ("data/b", TWO), (".", item("image", 3)):
+        write_jsonl(tmp_path / name / "chats.jsonl", [asking("What?", image="0.png")])
+        (tmp_path / name / "0.png").write_bytes(stored(image))
+    (batch,) = qwen(tmp_path / "data")
+    all_chats = [[said("user", image, "What?"), said("assistant", "Two")] for image in (ONE, TWO)]
+    assert_same(batch, expected("qwen2_5_vl", all_chats), "labels")
 
 
 def test_the_sides_of_a_pair_share_their_images(folder):

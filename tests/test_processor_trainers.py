@@ -8,9 +8,9 @@ import torch
 from datasets import Dataset
 from helpers import sentences
 from processes import launch
-from test_trl import settings, trained
+from test_trl import settings, tokenizer, trained
 from test_trl_rewards import config
-from tiny_models import gradient_of
+from tiny_models import gradient_of, tiny
 from tiny_processors import chats, item, kind_of, model, processor, write_chats
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainingArguments
@@ -150,6 +150,9 @@ def on_ranks(folder, ranks):
             sharded(**batch).loss.backward()
         assert torch.allclose(gradient_of(sharded), found["smolvlm", None][0], atol=1e-5)
         preferences_on_two_ranks(folder)
+        grpo_on_other_terms(folder)
+    else:
+        renamed_weights_are_loaded(folder / "mixtral")
     return {family: gradients[0] for (family, step), gradients in found.items() if not step}
 
 
@@ -184,6 +187,34 @@ def preferences_on_two_ranks(folder):
         gradients = trained(trainer)
         assert len(gradients) == 2
         assert all(one.isfinite().all() and one.any() for one in gradients)
+
+
+def grpo_on_other_terms(folder):
+    asked = [{"prompt": ASKED[n], "audio": item("audio", n) if n % 2 else None} for n in range(4)]
+    make = partial(loader, graphs.prompts, asked, "qwen2_audio", 1, shuffle=False)
+    args = partial(config, GRPOConfig, folder, size=2, num_generations=2, max_completion_length=3, num_train_epochs=1)
+    trainer = ours.LoaderGRPOTrainer(model("qwen2_audio"), by_ids, args(), make())
+    assert trainer.generation_config.suppress_tokens == [processor("qwen2_audio").audio_token_id]
+    before = of_the_tower(trainer.model)
+    trainer.train()
+    assert not torch.equal(before, of_the_tower(trainer.model))
+    with pytest.raises(OptionError, match="ddp_find_unused_parameters=True"):
+        ours.LoaderGRPOTrainer(model("qwen2_audio"), by_ids, args(ddp_find_unused_parameters=False), make()).train()
+
+
+def renamed_weights_are_loaded(folder):
+    class Own(type(tiny("mixtral"))):
+        def __init__(self, config, needed):
+            super().__init__(config)
+
+    make = partial(graphs.sft, [{"prompt": ASKED[0], "completion": GOOD[0]}], tokenizer=tokenizer(), seq_len=99)
+    found = []
+    for checkpoint in None, f"{folder}/checkpoint-1":
+        torch.manual_seed(0)
+        args = TrainingArguments(**settings(folder, save_steps=1))
+        trainer = LoaderTrainer(Own(tiny("mixtral").config, 1), args=args, train_dataset=make(batch_size=1))
+        found.append(trained(trainer, checkpoint)[-1])
+    assert torch.equal(*found)
 
 
 def test_a_rank_without_an_item_changes_nothing_and_the_resume_is_exact(tmp_path):

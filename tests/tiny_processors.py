@@ -91,7 +91,7 @@ def model(family, seed=0, **settings):
         own = dict(
             zip(("boi_token_index", "eoi_token_index", "image_token_index"), number([*_GEMMA.values()]), strict=True)
         )
-        own["mm_tokens_per_image"] = 4
+        own["mm_tokens_per_image"], vision["vision_use_head"] = 4, False
         text |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
     elif family == "smolvlm":
         own, vision["patch_size"] = {"image_token_id": number("<image>"), "scale_factor": 2, "pad_token_id": 3}, 4

@@ -1,5 +1,6 @@
 """Whether a processor's images and clips reach the model as they should."""
 
+from inspect import signature
 from typing import Any
 
 import torch
@@ -36,5 +37,6 @@ def differs_from_alone(trial: Trial, **options: Any) -> bool:
         return True
     # A small slip in these would pass for rounding.
     for module in (one for one in unwrapped(trial.model).modules() if hasattr(one, "get_rope_index")):
-        return not torch.equal(module.get_rope_index(**alone)[0][:, 0], packed["position_ids"][1:, 0][..., own])
+        given = {name: alone[name] for name in alone.keys() & signature(module.get_rope_index).parameters}
+        return not torch.equal(module.get_rope_index(**given)[0][:, 0].long(), packed["position_ids"][1:, 0][..., own])
     return False

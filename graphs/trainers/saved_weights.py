@@ -29,7 +29,9 @@ class SavedWeights(Trainer):
             model = self.model
             if isinstance(model, PreTrainedModel) and result and result.missing_keys and result.unexpected_keys:
                 widest = max({one.dtype for one in model.parameters()}, key=lambda dtype: dtype.itemsize)
-                saved: Any = type(model).from_pretrained(folder, dtype=widest, output_loading_info=True)
+                # A subclass may have arguments of its own. What it adds was saved under its own names.
+                stock: Any = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
+                saved = stock.from_pretrained(folder, dtype=widest, output_loading_info=True)
                 weights, told = saved[0].state_dict(), saved[1]
                 found = weights.keys() & {*result.missing_keys} - {*told["missing_keys"]}
                 model.load_state_dict({name: weights[name] for name in found}, strict=False)

@@ -46,7 +46,7 @@ class ProcessorOptions(TemplateOptions):
     processor: Annotated[Any, FREE, WithJsonSchema({"type": ["string", "null"]})] = None
     """In place of `tokenizer`, for a model that reads images or audio: a hub name, a folder or a loaded processor."""
     media_root: Annotated[Paths, PER_SOURCE] = None
-    """The folder at which the records' relative paths start. By default the parent of the data's file or folder."""
+    """The folder at which the records' relative paths start. By default that of each record's file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

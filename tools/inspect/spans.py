@@ -134,12 +134,9 @@ class Speller:
     def _mark_of(self, item: BatchItem, batch: Batch, row: int) -> Span:
         if item.source is None:
             return Span("item", f"a blank in place of a bad {item.kind}")
-        root = (
-            self._roots.of(batch.info.places[row][item.document][0]) if self._roots and item.kind == "image" else None
-        )
-        return Span(
-            "item", f"{item.kind}: {name_of(item.source)}", picture=picture_of(item.source, root) if root else ""
-        )
+        file, is_shown = batch.info.places[row][item.document][0], self._roots and item.kind == "image"
+        picture = picture_of(item.source, self._roots.of(file)) if self._roots and is_shown else ""
+        return Span("item", f"{item.kind}: {name_of(item.source)}", picture=picture)
 
     def _spans(self, ids: NDArray[Any], real: Mask, loss: Mask, marks: dict[int, list[Span]]) -> Iterator[Span]:
         placeholder = np.isin(ids, list(self._placeholders)) & real

@@ -61,6 +61,8 @@ class TrlWithLoaders(WithLoaders):
             tracker = fit_arguments(given["args"], train, self._lines_in_batch(given["args"], train))
         if loaders:
             self._report_unused(given, only_loaders=len(loaders) == len(data))
+        for loader in loaders:
+            _report_other_processor(given.get("processing_class"), loader)
         if loaders and loaders[0].encoder and given.get("processing_class") is None:
             processor = loaders[0].assembly.form.processor
             # TRL sets its pad token.
@@ -173,6 +175,15 @@ class TrlWithLoaders(WithLoaders):
 
         all_real = of_all(real)
         return lambda value: of_all(value)[all_real] if value.ndim else gather(value)
+
+
+def _report_other_processor(given: Any, loader: Loader[Any]) -> None:
+    own = loader.assembly.form.processor
+    if own and hasattr(given, "image_processor") and repr(given.image_processor) != repr(own.loaded.image_processor):
+        remedy = "Leave it out, or the checkpoints will hold other settings than the model was trained with."
+        warnings.warn(
+            f"processing_class has no effect on a loader, which has its own processor. {remedy}", stacklevel=3
+        )
 
 
 def _standing_in(data: Any) -> Any:

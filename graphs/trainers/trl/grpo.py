@@ -17,6 +17,7 @@ from tokenloom.graphs.trainers.common import require_methods, with_attributes
 from tokenloom.graphs.trainers.trl.base import TrlWithLoaders
 from tokenloom.graphs.trainers.trl.groups import Groups
 from tokenloom.graphs.trainers.trl.reward_fields import field_names, refuse_unknown_fields, report_no_answer
+from tokenloom.nodes.steps.media.processor import Processor
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
 from tokenloom.schemas.media import BatchItem
@@ -27,8 +28,8 @@ _REUSE = (
     "half-used ones. Leave it out, and size the step with batch_size and gradient_accumulation_steps."
 )
 _STALLS = (
-    "A prompt has no image or clip, so the ranks of a sharded model could wait for each other for ever. Leave such "
-    "prompts out with a filter, or train with DDP."
+    "A prompt has no image or clip, so the ranks could wait for each other for ever. Leave such prompts out with a "
+    "filter, or train with DDP and ddp_find_unused_parameters=True."
 )
 _WEIGHTS = "weights_of_lines"
 
@@ -69,10 +70,8 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
         if isinstance(given.get("train_dataset"), Loader) and not given.get("rollout_func"):
             refuse_unknown_fields(given.get("reward_funcs"), set().union(*self._fields.values()))
         for loader in loaders:
-            if loader.assembly.form.processor:
-                require_methods(GRPOTrainer, "_get_image_inputs")
-                if given["args"].use_vllm or given.get("rollout_func"):
-                    raise OptionError("use_vllm and rollout_func would not get the loader's images. Use a dataset.")
+            if processor := loader.assembly.form.processor:
+                _fit_to_items(given, processor)
             # TRL finds the token that ends a completion in the tokenizer's template.
             if (template := loader.assembly.form.chat_template) and loader.encoder:
                 tokenizer = given["processing_class"] = copy(given["processing_class"])
@@ -120,10 +119,10 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
             self._fields[self._batches_of] = field_names(self._batches_of)
         real = self._rows_of_ranks(sum(batch.info.filler.count(False) for batch in batches))
         groups = Groups(batches, real.tolist(), copies, set().union(*self._fields.values()))
-        if self._batches_of.assembly.form.processor and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
-            has_items = self._rows_of_ranks(all(groups.items))
-            if not has_items.all():
-                raise OptionError(_STALLS)
+        needs_all = not getattr(self.model_wrapped, "find_unused_parameters", True)
+        needs_all |= self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self._batches_of.assembly.form.processor and needs_all and not self._rows_of_ranks(all(groups.items)).all():
+            raise OptionError(_STALLS)
         report_no_answer(self.reward_funcs, groups.fields)
         return groups
 
@@ -169,6 +168,18 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
         for logged in self._pending_extra_logs.values():
             logged += [None] * fillers
         return rewards
+
+
+def _fit_to_items(given: dict[str, Any], processor: Processor) -> None:
+    require_methods(GRPOTrainer, "_get_image_inputs")
+    args, settings = given["args"], given["args"].generation_kwargs or {}
+    if args.use_vllm or given.get("rollout_func"):
+        raise OptionError("use_vllm and rollout_func would not get the loader's images. Use a dataset.")
+    # The model would take such a token in a completion for a part of an item.
+    filled = {medium.token_id for medium in processor.media.values()}
+    args.generation_kwargs = settings | {"suppress_tokens": sorted(filled.union(settings.get("suppress_tokens") or ()))}
+    if "image" not in processor.media:  # TRL takes any processor for one of images.
+        given["processing_class"] = getattr(given["processing_class"], "tokenizer", given["processing_class"])
 
 
 def _of_lines(value: Any, chosen: torch.Tensor) -> Any:

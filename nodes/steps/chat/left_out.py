@@ -27,7 +27,7 @@ def needs_processor(
 
 
 def no_video(field: str) -> RecordError:
-    remedy = "Give its frames as images in a transform, or leave these records out with a filter."
+    remedy = "List its frames' files as images, or leave these records out with a filter."
     return RecordError("the record has video, which is not read", remedy, kind="has_media", field=field)
 
 

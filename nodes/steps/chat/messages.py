@@ -167,7 +167,7 @@ def _add(messages: Messages, message: dict[str, Any], where: str) -> None:
     if is_call:
         message |= {"role": "assistant", "content": ""}
     if not isinstance(message.get("content"), str | None):
-        is_result = message["role"] in ("tool", "ipython")
+        is_result = message["role"] in ("tool", "ipython") and not _has_items(decoded(message["content"]))
         message["content"] = as_json(message["content"], where) if is_result else decoded(message["content"])
     flag = take_flag(message, where)
     for key in REASONING:
@@ -221,6 +221,12 @@ def _check_content(message: dict[str, Any], where: str) -> None:
     if not (isinstance(content, str | list | None) or message["role"] in ("tool", "ipython")):
         problem = f"the content of {name} is neither a string nor a list of parts"
         raise RecordError(problem, MEND, kind="mistyped_field", field="content")
+
+
+def _has_items(content: Any) -> bool:
+    """Their bytes are no JSON."""
+    parts = content if isinstance(content, list) else ()
+    return any(isinstance(part, dict) and KINDS.get(str(part.get("type"))) in ("image", "audio") for part in parts)
 
 
 def _has_parts(message: dict[str, Any]) -> bool:

@@ -22,7 +22,7 @@ from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.form import Kind
 from tokenloom.schemas.records.chat import Chat
 
-_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "processor, or it to graphs.multimodal as a modality's data_key") | {
+_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "processor, or a modality of graphs.multimodal") | {
     "consistency": 'consistency="per_pair" to graphs.dpo'
 }
 _COPIES = ("prompt", "text", "messages")

@@ -13,7 +13,9 @@ from tokenloom.nodes.steps.media.root import Root, shown
 from tokenloom.schemas.errors import FileError, RecordError
 
 _TOO_LARGE = "Raise max_record_bytes, or shrink the item."
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/]{40})")
+"""A data URL's start, or that of a bare JPEG, PNG, GIF, WebP or WAV."""
+_BYTES_OF_A_FLOAT = 32
 _NO_RECORD = Root()
 _root: ContextVar[Root] = ContextVar("media root", default=_NO_RECORD)
 
@@ -38,9 +40,9 @@ def read_item(item: Any, part: slice = slice(None)) -> bytes:
         return bytes(content[part])
     if not isinstance(content, str | PathLike) or not content:
         raise bad_item(item, "should be a path, a URL or bytes", "mistyped_media")
-    if isinstance(content, str) and _DATA_URL.match(content):
+    if isinstance(content, str) and (start := _BASE64.match(content)):
         try:
-            return a2b_base64(content.partition(",")[2])[part]
+            return a2b_base64(content[start.end() :])[part]
         except ValueError:
             raise bad_item(item, "is no valid base64", "mistyped_media") from None
     root = _root.get()
@@ -67,8 +69,23 @@ def bad_item(item: Any, problem: str, kind: str, remedy: str = 'Mend it, or pass
     return RecordError(f"{name_of(item)} {problem}", remedy, kind=kind)
 
 
+def bytes_held_by(item: Any) -> int:
+    """Not those of a path, since the data may move."""
+    if isinstance(item, Mapping):
+        return sum(map(bytes_held_by, item.values()))
+    if isinstance(item, bytes) or (isinstance(item, str) and _BASE64.match(item)):
+        return len(item)
+    if hasattr(item, "getexif"):
+        return int(4 * item.width * item.height)
+    return _BYTES_OF_A_FLOAT * len(item) if isinstance(item, list) else getattr(item, "nbytes", 0)
+
+
 def name_of(item: Any) -> str:
     path = item.get("path") if isinstance(item, Mapping) else item
     if not isinstance(path, str | PathLike):
-        return f"an item of type {type(item).__name__}"
-    return "an item in base64" if _DATA_URL.match(fspath(path)) else shown(fspath(path))
+        return (
+            "an item in bytes"
+            if isinstance(item, Mapping) and item.get("bytes")
+            else f"an item of type {type(item).__name__}"
+        )
+    return "an item in base64" if _BASE64.match(fspath(path)) else shown(fspath(path))

@@ -142,6 +142,6 @@ def _formats() -> list[str]:
 
 
 def _checked_pixels(array: Any) -> Any:
-    if array.dtype != np.uint8 or array.ndim not in (2, 3) or not array.size:
+    if array.dtype != np.uint8 or array.ndim not in (2, 3) or not array.size or array.shape[2:] > (4,):
         raise bad_item(array, "should be uint8 pixels, as [height, width, channels]", "bad_image")
     return array

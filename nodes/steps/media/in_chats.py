@@ -3,7 +3,7 @@
 import pickle
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from tokenloom.nodes.core.ledger import count
 from tokenloom.nodes.steps.chat.base import cut_before_items
 from tokenloom.nodes.steps.chat.item_parts import is_item, other_items, parts_of
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Examples, Rendered
+from tokenloom.nodes.steps.media.files import bytes_held_by
 from tokenloom.nodes.steps.media.processor import Processor, part_for
 from tokenloom.nodes.steps.tokens.encoder import Encoder
 from tokenloom.nodes.steps.tokens.spelt import any_of
@@ -21,7 +22,6 @@ from tokenloom.schemas.media import HELD_BYTES, Measured
 from tokenloom.schemas.records.chat import Chat
 
 Span = tuple[int, int]
-_BYTES_OF_A_FLOAT = 32
 
 
 class Expanded(Rendered):
@@ -102,7 +102,7 @@ class ItemsInChats:
             cut_at = cut_before_items(spans, seq_len)
             items = chats[number * width].items[: sum(stop <= cut_at for _, stop in spans)]
             by_kind = {kind: [item for own, item in items if own == kind] for kind in self._media}
-            rows[number] = fields | {"items": by_kind, HELD_BYTES: sum(_bytes_of(item.source) for _, item in items)}
+            rows[number] = fields | {"items": by_kind, HELD_BYTES: sum(bytes_held_by(item.source) for _, item in items)}
             cuts.append(Cut(cut_at, len(spans) - len(items)))
         return Examples.of([example for example, _ in widened]), cuts
 
@@ -138,15 +138,6 @@ def _are_same(chosen: list[dict[str, Any]], rejected: list[dict[str, Any]]) -> b
         return first is second or pickle.dumps(first) == pickle.dumps(second)
 
     return len(chosen) == len(rejected) and all(map(is_same, chosen, rejected))
-
-
-def _bytes_of(item: Any) -> int:
-    """Not those of a path, since the data may move."""
-    if isinstance(item, Mapping):
-        return sum(map(_bytes_of, item.values()))
-    if isinstance(item, bytes) or (isinstance(item, str) and item.startswith("data:")):
-        return len(item)
-    return _BYTES_OF_A_FLOAT * len(item) if isinstance(item, list) else getattr(item, "nbytes", 0)
 
 
 def _misprinted(token: str, printed: int, wanted: int) -> RecordError:

@@ -125,10 +125,11 @@ class Medium:
 
     def _made(self, value: Any) -> tuple[dict[str, Any], Expansion]:
         tensors, (text,) = self.processed([[value]])
+        return tensors, self.expansion_in(text)
+
+    def expansion_in(self, text: str) -> Expansion:
         pieces = split(f"((?:{escape(self.token)})+)", text)
-        return tensors, Expansion(
-            self.token.join(pieces[::2]), tuple(len(run) // len(self.token) for run in pieces[1::2])
-        )
+        return Expansion(self.token.join(pieces[::2]), tuple(len(run) // len(self.token) for run in pieces[1::2]))
 
     def processed(self, lines: list[list[Any]]) -> tuple[dict[str, Any], list[str]]:
         """The processor's tensors for these items, and each one's text. It is spared tokenizing those."""
@@ -143,9 +144,8 @@ class Medium:
         empty = output["input_ids"].shape
         return {name: value for name, value in output.items() if value.shape != empty}, texts
 
-    def call(self, processor: Any, texts: list[str], lines: list[list[Any]], add_special_tokens: bool) -> Any:
-        settings = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
-        return processor(text=texts, **self._arguments(lines), **settings)
+    def call(self, processor: Any, texts: list[str], lines: list[list[Any]], **settings: Any) -> Any:
+        return processor(text=texts, return_tensors="pt", **self._arguments(lines), **settings)
 
 
 def _in_memory(item: Any) -> tuple[Any, bytes]:

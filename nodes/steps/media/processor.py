@@ -14,7 +14,7 @@ from tokenloom.nodes.steps.media.extras import load_pretrained
 from tokenloom.nodes.steps.media.joining import Slices, join
 from tokenloom.nodes.steps.media.medium import Clips, Images, Medium
 from tokenloom.schemas.errors import OptionError
-from tokenloom.schemas.media import BatchItem
+from tokenloom.schemas.media import BatchItem, Expansion
 from tokenloom.schemas.options.multimodal import Modality
 
 GRID = "image_grid_thw"
@@ -81,12 +81,15 @@ class Processor:
             raise OptionError(f"The chat template prints no {medium.placeholder} for an item. Use the processor's own.")
         new = [token for token in self.tokenizer.get_added_vocab() if token in text and token not in bare]
         self.frames[kind.kind] = Frame(next(filter(before.endswith, new), ""), next(filter(after.startswith, new), ""))
-        self._learn_layout(medium, [tensors for tensors, _ in medium.learn()])
+        self._learn_layout(medium, medium.learn())
         self._learn_text(medium, text)
 
-    def _learn_layout(self, medium: Medium, probes: list[dict[str, Any]]) -> None:
+    def _learn_layout(self, medium: Medium, made: list[tuple[dict[str, Any], Expansion]]) -> None:
+        probes, expansions = zip(*made, strict=True)
         first, second, third = map(medium.blank, medium.probes)
-        theirs = medium.processed([[second, third], [], [first]])[0]
+        theirs, texts = medium.processed([[second, third], [], [first]])
+        if list(map(medium.expansion_in, texts)) != [*expansions[1:], expansions[0]]:
+            raise self._not_served("an item's tokens depend on the other items")
         for by_line in False, True:
             ours = join([probes[1:], [], probes[:1]], by_line)[0]
             if ours.keys() == theirs.keys() and all(map(_alike, ours.values(), map(theirs.get, ours))):
@@ -98,7 +101,8 @@ class Processor:
     def _learn_text(self, medium: Medium, text: str) -> None:
         line, bos = [medium.blank(medium.smallest.size)], self.tokenizer.bos_token
         # The rule of the processor's own apply_chat_template.
-        theirs = medium.call(self.loaded, [text], [line], add_special_tokens=not (bos and text.startswith(bos)))
+        settings = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
+        theirs = medium.call(self.loaded, [text], [line], **settings)
         ids, expanded = (
             theirs["input_ids"][0].tolist(),
             text.replace(medium.placeholder, medium.processed([line])[1][0]),
@@ -126,7 +130,7 @@ class Processor:
     @property
     def has_grids(self) -> bool:
         """Whether the model has rotary positions along an image's height and width, as since Qwen2-VL."""
-        return {GRID, "mm_token_type_ids"} <= self.keys
+        return GRID in self.keys
 
     @property
     def has_blocks(self) -> bool:
@@ -154,6 +158,7 @@ class Processor:
         for kind, medium in self.media.items():
             opening, closing = map(re.escape, self.frames[kind])
             marker = f"(?:<{kind}>|(?:{opening})?{re.escape(medium.placeholder)}(?:{closing})?)"
+            marker = f"(?:{marker}|<img>[^<>]+\\.\\w+</img>)" if kind == "image" else marker  # The first Qwen-VL's.
             found[kind] = re.compile(f"\n{marker}\\Z|{marker}\n?")
         return found
 

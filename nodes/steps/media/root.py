@@ -91,4 +91,6 @@ class Roots:
 
     def of(self, file: DataFile) -> Root:
         options = self._options[file.source]
-        return self._given.get(file.source) or Root.beside(file, options.data, options)
+        # Only graphs.multimodal looks above a folder, as SonicVerse does.
+        named = options.data if getattr(options, "processor", None) is None else []
+        return self._given.get(file.source) or Root.beside(file, named, options)
