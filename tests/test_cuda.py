@@ -64,6 +64,22 @@ def test_packed_chats_with_items(family, dtype, tmp_path):
     assert list(map(plain, batches)) == take(make())
 
 
+@needs_gpu
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_grpo_brings_the_images_to_the_model(device, tmp_path):
+    from trl import GRPOConfig
+
+    from tokenloom.graphs.trainers.trl import LoaderGRPOTrainer
+
+    data, stock = write_chats(tmp_path, "image", chats("image", (1, 2))), model("smolvlm")
+    loader = graphs.prompts(data, processor=processor("smolvlm"), seq_len=200, batch_size=2, device=device)
+    args = GRPOConfig(tmp_path, num_generations=4, max_completion_length=4, max_steps=1, learning_rate=0.01)
+    trainer = LoaderGRPOTrainer(stock, lambda completion_ids, **_: list(map(sum, completion_ids)), args, loader)
+    before = next(stock.model.vision_model.parameters()).clone()
+    trainer.train()
+    assert not torch.equal(before, next(stock.model.vision_model.parameters()))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_a_missing_gpu(make):
     with pytest.raises(OptionError, match="torch sees no GPU"):

@@ -151,7 +151,7 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
         processor = hasattr(self, "_batches_of") and self._batches_of and self._batches_of.assembly.form.processor
         if not processor or not all(isinstance(item, BatchItem) for line in images for item in line or ()):
             return super()._get_image_inputs(images, input_ids)
-        return processor.inputs(input_ids, [line or () for line in images])[0]
+        return self._prepare_input(processor.inputs(input_ids, [line or () for line in images])[0])
 
     def _rewards_of_real(self, calculate: Any, groups: Groups, *columns: list[Any]) -> Any:
         """A filler's is NaN, which TRL leaves out of all that it works out. No function of the user's sees one."""

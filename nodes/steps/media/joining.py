@@ -36,7 +36,8 @@ def join(lines: Sequence[Sequence[Mapping[str, Any]]], by_line: bool) -> tuple[d
 def _filled(shape: list[int], places: list[tuple[slice, ...]], parts: list[torch.Tensor]) -> torch.Tensor:
     if list(parts[0].shape) == shape and len(parts) == 1:
         return parts[0]
-    whole = new_tensor(shape, parts[0].dtype, zeroed=math.prod(shape) > sum(part.numel() for part in parts))
+    has_gaps = math.prod(shape) > sum(part.numel() for part in parts)
+    whole = new_tensor(shape, parts[0].dtype, zeroed=has_gaps) if parts[0].is_cpu else parts[0].new_zeros(shape)
     for place, part in zip(places, parts, strict=True):
         whole[place] = part
     return whole
