@@ -320,7 +320,7 @@ def test_a_nested_pair(tmp_path, record):
         ({"type": "server_tool_use", "id": "1"}, '"server_tool_use", which is not read'),
         ({"fileData": {"mimeType": "application/pdf"}}, '"fileData", which is not read'),
         ({"inline_data": {"mime_type": "image/png"}}, '"image".*graphs.multimodal'),
-        ({"video": {"format": "mp4"}}, '"video".*graphs.multimodal'),
+        ({"video": {"format": "mp4"}}, "has video, which is not read"),
     ],
 )
 def test_a_part_that_is_not_read_is_named(tmp_path, part, message):

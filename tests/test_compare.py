@@ -82,7 +82,7 @@ def test_the_rows_about_images_give_trl_the_same_tokens(corpus, tmp_path):
     runner = InThisProcess(tmp_path, {"corpus": str(corpus), "tokenizer_name": TOKENIZER, "photos": str(tmp_path)})
     ours, theirs = (runner.run(JOBS[name]) for name in ("qwen_inline", "qwen_trl"))
     assert ours["images"] == theirs["images"] == 9
-    assert ours["tokens"] == theirs["tokens"]
+    assert ours["tokens"] == theirs["tokens"] + 9, "TRL leaves out this tokenizer's BOS"
 
 
 def test_the_floor_makes_the_same_batches_as_pretrain(runner, corpus):

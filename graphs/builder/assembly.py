@@ -164,6 +164,8 @@ def assemble(
     routes, declared = _routes(blueprint, context)
     declared += [step.declaration(context.offer_to(step, options)) for step in (*stages.lane, *stages.batch)]
     form = reduce(or_, (own.form for own in declared))
+    if getattr(options, "processor", None) is not None and not form.processor:
+        raise OptionError("With a processor, the steps need LoadItems before the Collate, and PlaceItems after it.")
     layout = replace(layout, together=max(own.rows_together for own in declared))
     _check_sizes(blueprint, layout)
 

@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenloom.nodes.core.step import GraphStep
-from tokenloom.nodes.steps.media.place_items import PlaceItems
 from tokenloom.nodes.steps.media.processor import Processor
 from tokenloom.nodes.steps.pack.rows import FromBlocks, InBlocks
 from tokenloom.nodes.steps.tokens.encoder import Encoder
@@ -153,7 +152,7 @@ def reads_chats(steps: list[GraphStep]) -> bool:
 def encoder_for(options: Options, steps: list[GraphStep]) -> Encoder | None:
     """One for chats parses the template's special tokens, whatever holds for the data's."""
     if (given := getattr(options, "processor", None)) is not None:
-        return _encoder_of_processor(given, options, steps)
+        return _encoder_of_processor(given, options)
     if reads_chats(steps):
         given = options.tokenizer
         as_text = isinstance(given, Encoder) and given.special_tokens == "text"
@@ -161,12 +160,10 @@ def encoder_for(options: Options, steps: list[GraphStep]) -> Encoder | None:
     return None if options.tokenizer is None else Encoder.of(options)
 
 
-def _encoder_of_processor(given: Any, options: Options, steps: list[GraphStep]) -> Encoder:
+def _encoder_of_processor(given: Any, options: Options) -> Encoder:
     template, tokenizer = getattr(options, "chat_template", None), options.tokenizer
     if template is False:
         raise OptionError("A processor's items need its chat template. Leave out chat_template=False.")
-    if not (reads_chats(steps) and any(issubclass(step.node, PlaceItems) for step in steps)):
-        raise OptionError("With a processor, the steps need LoadItems before the Collate, and PlaceItems after it.")
     if isinstance(tokenizer, Encoder) and tokenizer.processor:
         if tokenizer.processor.made_from == (given, template):
             return Encoder.of(replace(options, special_tokens="parse"))

@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.nodes.steps.media.files import name_of
-from tokenloom.nodes.steps.media.root import Roots
 from tokenloom.schemas.batch import Batch, Prompt
 from tokenloom.schemas.errors import printable
 from tokenloom.schemas.files import Origin
 from tokenloom.schemas.media import BatchItem
 from tokenloom.tools.common.sequences import Mask, encoder_side, sequences_of
 from tokenloom.tools.common.terminal import nearby
-from tokenloom.tools.inspect.pictures import picture_of
 
 if TYPE_CHECKING:
     from tokenloom.graphs import Loader
@@ -72,11 +69,10 @@ class Speller:
     """Of a span of more than `most_tokens`, it keeps the two ends. With 0 it keeps all."""
 
     def __init__(self, loader: "Loader", most_tokens: int, with_pictures: bool = False) -> None:
-        self._loader, self._most = loader, most_tokens
+        self._loader, self._most, self._with_pictures = loader, most_tokens, with_pictures
         form = loader.assembly.form
         modalities = form.processor.modalities if form.processor else form.modalities
         self._placeholders: dict[Any, str] = {one.token_id: one.token for one in modalities}
-        self._roots = Roots(loader.sources, None) if with_pictures and form.processor else None
 
     def rows(self, batch: Batch) -> list[RowView]:
         info, sequences, views = batch.info, sequences_of(batch, self._loader), []
@@ -132,11 +128,11 @@ class Speller:
         return by_position
 
     def _mark_of(self, item: BatchItem, batch: Batch, row: int) -> Span:
-        if item.source is None:
-            return Span("item", f"a blank in place of a bad {item.kind}")
-        file, is_shown = batch.info.places[row][item.document][0], self._roots and item.kind == "image"
-        picture = picture_of(item.source, self._roots.of(file)) if self._roots and is_shown else ""
-        return Span("item", f"{item.kind}: {name_of(item.source)}", picture=picture)
+        from tokenloom.tools.inspect.pictures import described  # It imports torch.
+
+        file = batch.info.places[row][item.document][0]
+        words, picture = described(item, file, self._loader.sources, self._with_pictures)
+        return Span("item", words, picture=picture)
 
     def _spans(self, ids: NDArray[Any], real: Mask, loss: Mask, marks: dict[int, list[Span]]) -> Iterator[Span]:
         placeholder = np.isin(ids, list(self._placeholders)) & real

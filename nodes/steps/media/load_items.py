@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 from torchdata.nodes import BaseNode
 
-from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.ledger import uncounted
 from tokenloom.nodes.io.records.each import blame
 from tokenloom.nodes.io.sources.source import Source
 from tokenloom.nodes.steps.media.load import LoadMedia
 from tokenloom.nodes.steps.media.processor import Processor
-from tokenloom.schemas.form import Form
 from tokenloom.schemas.media import HELD_BYTES, LOADED, BatchItem
 from tokenloom.schemas.rows import Row, Step
 
@@ -36,10 +34,6 @@ class LoadItems(LoadMedia):
         media_root: Any = None,
     ) -> None:
         super().__init__(source, processor.modalities, sources, rows_of, media_root)
-
-    @classmethod
-    def declare(cls, processor: Processor) -> Declaration:
-        return Declaration(form=Form(processor=processor))
 
     def apply(self, item: Step) -> Step:
         rows, are_kept = zip(*map(self._with_items, item.rows), strict=True)

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torchdata.nodes import BaseNode
 
+from tokenloom.nodes.core.declaration import Declaration
 from tokenloom.nodes.core.keywords import checks_keywords
 from tokenloom.nodes.core.node import Map
 from tokenloom.nodes.steps.media.idle import with_idle_ids
 from tokenloom.nodes.steps.media.processor import GRID, Processor
 from tokenloom.schemas.batch import FLASH_KEYS, Batch
 from tokenloom.schemas.errors import SchemaError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.media import BatchItem
 
 _NO_FLASH = "Flash attention would join the chats of this packed batch. loader.check(model) tells what to pass."
@@ -46,6 +48,10 @@ class PlaceItems(Map[Batch, Batch]):
         self._processor, self._pad_id, self._multiple = processor, pad_id, pad_to_multiple_of or 1
         self._has_peers, self._stops_flash = has_peers, isolate and cu_seqlens is None
         self._idle: dict[str, BatchItem] = {}
+
+    @classmethod
+    def declare(cls, processor: Processor) -> Declaration:
+        return Declaration(form=Form(processor=processor))
 
     def without_peers(self) -> Self:
         other = copy(self)
