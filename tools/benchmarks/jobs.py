@@ -148,12 +148,10 @@ JOBS |= {
 for _name, _processor in ("qwen", "{qwen}"), ("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct"):
     _data = {"data": f"{{{_name}_chats}}/chats.jsonl", "processor": _processor}
     JOBS[f"{_name}_trl"] = Job("images:trl", _data, f"TRL's collator, {_name}")
-    JOBS[f"{_name}_trl_worker"] = Job(
-        "images:trl", _data | {"workers": 1}, f"the same, {_name}, in a DataLoader worker"
-    )
+    JOBS[f"{_name}_trl_worker"] = Job("images:trl", _data | {"workers": 1}, f"TRL's collator, {_name}, in a worker")
     JOBS[f"{_name}_inline"] = Job("images:ours", _data | INLINE, f"tokenloom sft, {_name}, inline")
     JOBS[f"{_name}_worker"] = Job("images:ours", _data, f"tokenloom sft, {_name}, in the worker")
-    JOBS[f"{_name}_packed"] = Job("images:ours", _data | {"packing": "best_fit"}, f"the same, {_name}, packed")
+    JOBS[f"{_name}_packed"] = Job("images:ours", _data | {"packing": "best_fit"}, f"tokenloom sft, {_name}, packed")
 for _name in "corpus", "parquet", "mds_texts":
     _data = _TOKENIZER | {"data": f"{{{_name}}}"}
     JOBS[f"local_{_name}"] = Job(_PASS, _data)
