@@ -171,7 +171,8 @@ class LoaderGRPOTrainer(TrlWithLoaders, GRPOTrainer):  # type: ignore[misc]
 
 
 def _fit_to_items(given: dict[str, Any], processor: Processor) -> None:
-    require_methods(GRPOTrainer, "_get_image_inputs")
+    if not hasattr(GRPOTrainer, "_get_image_inputs"):
+        raise OptionError('With a processor, GRPO needs TRL 1.21 or a later one like it. Run: pip install "trl>=1.21"')
     args, settings = given["args"], given["args"].generation_kwargs or {}
     if args.use_vllm or given.get("rollout_func"):
         raise OptionError("use_vllm and rollout_func would not get the loader's images. Use a dataset.")
