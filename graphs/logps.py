@@ -1,7 +1,7 @@
 """Running a reference model over preference pairs once, so that training does not need it."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from tokenloom.nodes.steps.chat.logps_file import LogpsFile, key_of_side
 from tokenloom.nodes.steps.chat.template import DATE
 from tokenloom.schemas.batch import Batch
 from tokenloom.schemas.errors import OptionError
+from tokenloom.schemas.form import Form
 from tokenloom.schemas.options.chat import DpoOptions
 from tokenloom.schemas.options.common import ONE_PASS
 from tokenloom.schemas.options.parsing import values_of
@@ -36,7 +37,7 @@ def reference_logps(model: torch.nn.Module, loader: Loader, path: str | os.PathL
     path, day = Path(path), read_header(loader.state_dict()).kept.get(DATE, "")
     path.parent.mkdir(parents=True, exist_ok=True)
     with _all_pairs(loader, day) as pairs, evaluating(model):
-        logps = dict(side for batch in pairs for side in _scored(model, batch, pairs.assembly.form.item_keys))
+        logps = dict(side for batch in pairs for side in _scored(model, batch, pairs.assembly.form))
     if dist.is_available() and dist.is_initialized():
         _write_gathered(logps, day, path)
     else:
@@ -51,20 +52,19 @@ def _all_pairs(loader: Loader, day: str) -> Loader:
     return dpo(**options)
 
 
-def _scored(model: torch.nn.Module, batch: Batch, keys: Collection[str]) -> Iterator[tuple[bytes, float]]:
+def _scored(model: torch.nn.Module, batch: Batch, form: Form) -> Iterator[tuple[bytes, float]]:
     device = next(model.parameters()).device
     ids, attention, loss = (batch[name].to(device) for name in ("input_ids", "attention_mask", "loss_mask"))
+    others = {name: value.to(device) for name, value in form.item_inputs(batch).items()}
     # A filler runs too: a sharded model needs every rank in every forward pass.
-    others = {name: batch[name].to(device) for name in keys if name in batch}
     logits = model(input_ids=ids, attention_mask=attention, **others).logits
-    items = [*batch.info.items] * 2 or [()] * len(ids)
     for line, (length, filler) in enumerate(zip(attention.sum(1).tolist(), batch.info.filler * 2, strict=True)):
         if not filler:
             targets = loss[line, 1:].bool()
             chances = logits[line, :-1].to(device)[targets].float()
             logp = -torch.nn.functional.cross_entropy(chances, ids[line, 1:][targets], reduction="sum")
             side = ids[line, :length].cpu().numpy(), loss[line, :length].cpu().numpy()
-            yield key_of_side(*side, items[line]), logp.item()
+            yield key_of_side(*side, batch.info.items_of(line % len(batch.info.filler))), logp.item()
 
 
 def _write_gathered(logps: dict[bytes, float], day: str, path: Path) -> None:

@@ -73,6 +73,10 @@ class BatchInfo:
     """Each row's images and clips, in a graph that has a processor."""
     _prompts: list[Prompt] | None = field(default=None, repr=False, compare=False)
 
+    def items_of(self, row: int) -> Sequence[BatchItem]:
+        """Empty in a graph without a processor."""
+        return self.items[row] if self.items else ()
+
     @property
     def prompts(self) -> list[Prompt]:
         """Each row's messages, answer and fields, in graphs.prompts."""

@@ -1,6 +1,6 @@
 """How a graph's batches are laid out, for the tools and the trainers that read them."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -39,10 +39,9 @@ class Form:
     processor: Any = None
     """The graph's, as the nodes have it."""
 
-    @property
-    def item_keys(self) -> Collection[str]:
-        """All that the processor may add to a batch."""
-        return self.processor.keys if self.processor else ()
+    def item_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """What the processor has added to that batch."""
+        return {name: batch[name] for name in self.processor.keys if name in batch} if self.processor else {}
 
     def __or__(self, later: "Form") -> "Form":
         values = ((one, getattr(later, one.name)) for one in fields(later))

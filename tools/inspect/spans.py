@@ -112,10 +112,7 @@ class Speller:
             marks += [(at, Span("document", f"doc {n}")) for n, at in enumerate(documents, 1)]
         else:
             marks += [(at, Span("document", "next doc")) for at in documents[1:]]
-        marks += [
-            (item.start, self._mark_of(item, batch, row))
-            for item in (batch.info.items[row] if batch.info.items else ())
-        ]
+        marks += [(item.start, self._mark_of(item, batch, row)) for item in batch.info.items_of(row)]
         if "slice_pos" in batch:
             marks += [(at, Span("slice", "|")) for at in batch["slice_pos"][number].tolist() if at >= 0]
         if batch.info.objective == "masked":

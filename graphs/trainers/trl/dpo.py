@@ -48,8 +48,8 @@ class LoaderDPOTrainer(TrlWithLoaders, DPOTrainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **others: Any) -> Any:  # type: ignore[override]
         if not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, **others)
-        names = *_AS_THEY_ARE, *self._batches_of.assembly.form.item_keys
-        theirs = {name: inputs[name] for name in names if name in inputs}
+        theirs = {name: inputs[name] for name in _AS_THEY_ARE if name in inputs}
+        theirs |= self._batches_of.assembly.form.item_inputs(inputs)
         if "margin" in inputs and not self._loss_is_the_users():
             warnings.warn('DPO does not use the records\' "margin". Pass ignore_fields=["margin"].', stacklevel=1)
         with with_attributes(self.accelerator, gather=self._gatherer_of([not one for one in inputs.info.filler])):

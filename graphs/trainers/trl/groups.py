@@ -41,4 +41,4 @@ class Groups(list[dict[str, Any]]):
 
 
 def _items_of(batch: Batch, row: int) -> list[BatchItem]:
-    return [with_tensors(item, batch) for item in batch.info.items[row]] if batch.info.items else []
+    return [with_tensors(item, batch) for item in batch.info.items_of(row)]

@@ -60,8 +60,7 @@ class LoaderKTOTrainer(TrlWithLoaders, KTOTrainer):  # type: ignore[misc]
         if not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, **others)
         form = self._batches_of.assembly.form
-        theirs = {own: inputs[name] for name, own in _THEIR_NAMES.items()}
-        theirs |= {name: inputs[name] for name in form.item_keys if name in inputs}
+        theirs = {own: inputs[name] for name, own in _THEIR_NAMES.items()} | form.item_inputs(inputs)
         is_real, weights = not all(inputs.info.filler), None
         if self.calculate_KL:
             mismatched, counts = _mismatched(inputs, form)
@@ -89,7 +88,7 @@ class LoaderKTOTrainer(TrlWithLoaders, KTOTrainer):  # type: ignore[misc]
 def _mismatched(batch: Batch, form: Form) -> tuple[dict[str, torch.Tensor], list[bool]]:
     """Each prompt with another's answer, and whether it has found one."""
     starts, ends = batch["loss_mask"].argmax(1).tolist(), batch["attention_mask"].sum(1).tolist()
-    items = batch.info.items or [()] * len(starts)
+    items = list(map(batch.info.items_of, range(len(starts))))
     if any(item.start >= start > 0 for own, start in zip(items, starts, strict=True) for item in own):
         raise OptionError(
             'The KL term swaps answers, so no image or clip may follow one\'s start. Pass train_on="last".'

@@ -81,7 +81,7 @@ class LabelPairs(LabelPadded):
         if (columns := Rows.of(rows).columns).has("margin"):
             batch["margin"] = np.array([margin or 0 for margin in columns.views("margin")], np.float32)
         if self._reference:
-            batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self._logps(self._reference, rows)
+            batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self._logps(self._reference, rows, columns)
         return batch
 
     def mask_fillers(self, arrays: dict[str, Any], fillers: list[int]) -> None:
@@ -96,8 +96,7 @@ class LabelPairs(LabelPadded):
             raise SchemaError("LabelPairs has consistency, but the rows have no score. Give EncodePairs it too.")
         return row.fields["consistency"]
 
-    def _logps(self, reference: LogpsFile, rows: Sequence[Row]) -> NDArray[np.float32]:
-        columns = Rows.of(rows).columns
+    def _logps(self, reference: LogpsFile, rows: Sequence[Row], columns: Columns) -> NDArray[np.float32]:
         logps, found = reference.find(list(map(key_of_side, *self.examples(columns), columns.views(LOADED) * 2)))
         found |= np.tile(columns.number("filler") > 0, 2)
         if not found.all():

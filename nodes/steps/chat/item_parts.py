@@ -31,18 +31,18 @@ def with_items(fields: Fields, normal: Normal) -> Normal:
     for kind in MEDIA if chats else ():
         listed, name = _listed(fields, kind)
         if kind not in markers:
-            if name or any(next(parts_of(_with_own(chat, kind, None), [kind]), None) for chat in chats):
+            if name or any(_has(_with_own(chat, kind, None), [kind]) for chat in chats):
                 raise _not_taken(kind, name or "content")
             continue
         if other := fields.named((f"rejected_{kind}s",)):
             raise other_items(other)
         marked = [_marked(_with_own(chat, kind, markers[kind]), kind, markers[kind], len(listed)) for chat in chats]
-        if listed and not all(next(parts_of(chat, [kind]), None) for chat in marked):
+        if listed and not all(_has(chat, [kind]) for chat in marked):
             if _mentions([fields.peek(part) for part in fields.names], kind, markers[kind]):
                 raise _marked_elsewhere(kind, name)
             marked = [_opened_by(chat, kind, len(listed)) for chat in marked]
         chats = [_filled(chat, kind, listed, name) for chat in marked]
-    if chats and not next(parts_of(chats[0], markers), None):
+    if chats and not _has(chats[0], markers):
         _refuse_stray_items(fields, next(iter(markers)))
     return normal._replace(chats=chats)
 
@@ -51,6 +51,10 @@ def parts_of(chat: Chat, kinds: Collection[str]) -> Iterator[Part]:
     for message in chat.messages:
         if isinstance(content := message.get("content"), list):
             yield from (part for part in content if is_item(part, kinds))
+
+
+def _has(chat: Chat, kinds: Collection[str]) -> bool:
+    return any(parts_of(chat, kinds))
 
 
 def is_item(part: Any, kinds: Collection[str]) -> bool:
@@ -95,7 +99,7 @@ def _with_own(chat: Chat, kind: str, marker: re.Pattern[str] | None) -> Chat:
         if key := next((key for key in (f"{kind}s", kind) if not is_empty(message.get(key))), None):
             listed, rest = _as_list(message[key]), {name: message[name] for name in message if name != key}
             alone = Chat([_split(rest, kind, marker) if marker else rest])
-            alone = alone if next(parts_of(alone, [kind]), None) else _opened_by(alone, kind, len(listed))
+            alone = alone if _has(alone, [kind]) else _opened_by(alone, kind, len(listed))
             messages[number] = _filled(alone, kind, listed, f"messages.{key}").messages[0]
     return chat._replace(messages=messages)
 

@@ -76,7 +76,7 @@ def image_size(item: Any) -> tuple[int, int]:
 
     if not isinstance(item, Image.Image | np.ndarray):
         start = read_item(item, slice(_HEADER_BYTES))
-        if start.startswith(_JPEG) or (start.startswith(_PNG) and not _has_late_tags(item)):
+        if start.startswith(_JPEG) or (start.startswith(_PNG) and not _has_late_tags(item, start)):
             with suppress(RecordError), _opened(start) as image:  # The header may be longer.
                 return _upright_size(image)
     with _opened(item) as image:
@@ -85,8 +85,9 @@ def image_size(item: Any) -> tuple[int, int]:
         return _upright_size(image)
 
 
-def _has_late_tags(png: Any) -> bool:
-    return bool(_TAGS_IN_A_PNG.search(read_item(png, slice(-_HEADER_BYTES, None)).rpartition(b"IDAT")[2]))
+def _has_late_tags(png: Any, start: bytes) -> bool:
+    end = start if len(start) < _HEADER_BYTES else read_item(png, slice(-_HEADER_BYTES, None))
+    return bool(_TAGS_IN_A_PNG.search(end.rpartition(b"IDAT")[2]))
 
 
 def _upright_size(image: "Image") -> tuple[int, int]:

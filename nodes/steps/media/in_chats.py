@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenloom.nodes.core.ledger import count
+from tokenloom.nodes.steps.chat.align import Span
 from tokenloom.nodes.steps.chat.base import cut_before_items
 from tokenloom.nodes.steps.chat.item_parts import is_item, other_items, parts_of
 from tokenloom.nodes.steps.chat.span_tokenizer import Example, Examples, Rendered
@@ -20,8 +21,6 @@ from tokenloom.nodes.steps.tokens.spelt import any_of
 from tokenloom.schemas.errors import RecordError
 from tokenloom.schemas.media import HELD_BYTES, Measured
 from tokenloom.schemas.records.chat import Chat
-
-Span = tuple[int, int]
 
 
 class Expanded(Rendered):

@@ -60,8 +60,8 @@ class PlaceItems(Map[Batch, Batch]):
 
     def apply(self, item: Batch) -> Batch:
         batch, rows = dict(item), len(item.info.filler)
-        own = item.info.items or [()] * rows
-        lines = [list(items) for items in [*own] * (len(batch["input_ids"]) // rows)]
+        own = list(map(item.info.items_of, range(rows)))
+        lines = [list(items) for items in own * (len(batch["input_ids"]) // rows)]
         for kind, medium in self._processor.media.items():
             if self._has_peers and not any(one.kind == kind for line in lines for one in line):
                 idle = self._idle[kind] = self._idle.get(kind) or medium.loaded(medium.smallest)
